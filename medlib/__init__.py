@@ -1,0 +1,3 @@
+"""Studies of medical image learning. Start at `medlib.studies`."""
+
+__version__ = "0.1.0"

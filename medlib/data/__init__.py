@@ -1,0 +1,1 @@
+"""Datasets as manifests, and the selection of their rows."""

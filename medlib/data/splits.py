@@ -1,0 +1,78 @@
+"""Make the splits that a dataset lacks, and remove leaks between them."""
+
+import numpy as np
+import pandas as pd
+
+from medlib.data.manifest import Manifest
+from medlib.data.selection import scramble
+from medlib.errors import InputError, plural
+
+VALIDATION_FRACTION, TEST_FRACTION = 0.25, 0.2
+
+
+def complete_splits(manifest: Manifest) -> Manifest:
+    """The made splits are the same for every seed, so all runs share one test set."""
+    rows = manifest.rows
+    manifest = manifest.with_rows(rows.assign(split=rows.split.replace("", "train")))
+    given = set(manifest.rows.split)
+    if "train" not in given:
+        raise InputError(f"{manifest.name} has no image whose split is 'train'.")
+    if given == {"train", "validation"}:
+        manifest = manifest.with_rows(
+            rows.assign(split=rows.split.replace("validation", "test")),
+            "There is no test split, so the given validation split is the test set.",
+        )
+    elif given == {"train"}:
+        manifest = _cut(manifest, "test", TEST_FRACTION)
+    if len(given) < 3:
+        manifest = _cut(manifest, "validation", VALIDATION_FRACTION)
+    if not len(manifest.split_rows["test"]):
+        raise InputError(
+            f"{manifest.name} is too small to set a test split aside: that takes three images of "
+            "a class in one domain, from different patients. Add images, or a split column."
+        )
+    return manifest
+
+
+def handle_leaks(manifest: Manifest, drop: bool) -> Manifest:
+    """A leak is an image whose pixels or patient recur in a later split. Test is never thinned."""
+    rows = manifest.rows
+    stage = rows.split.map({"train": 0, "validation": 1, "test": 2})
+    same_pixels = stage < stage.groupby(rows.digest).transform("max")
+    same_patient = stage < stage.groupby(manifest.units).transform("max")
+    leaked = same_pixels | same_patient
+    if not leaked.any():
+        return manifest.with_rows(rows, "No identical image or known patient is in two splits.")
+    found = (
+        f"{(leaked & (stage == 0)).sum():,} training and "
+        f"{plural((leaked & (stage == 1)).sum(), 'validation image')} that recur in a later split "
+        f"({same_pixels.sum():,} as identical pixels, {(leaked & ~same_pixels).sum():,} by patient)"
+    )
+    if drop:
+        return manifest.with_rows(rows[~leaked], f"Dropped {found}.")
+    return manifest.with_rows(rows, f"Kept {found}, so scores may be too high.")
+
+
+def _cut(manifest: Manifest, split: str, fraction: float) -> Manifest:
+    """Move `fraction` of each cell's training patients to `split`."""
+    training = manifest.split_rows["train"]
+    cells = manifest.cells[training]
+    images = pd.DataFrame(
+        {
+            "unit": scramble(manifest.units[training]),
+            "cell": cells,
+            "size": np.bincount(cells)[cells],
+        }
+    )
+    # A patient who spans cells counts towards the smallest, where they matter most.
+    units = images.sort_values(["size", "cell"]).drop_duplicates("unit").sort_values("unit")
+    by_cell = units.groupby("cell").unit
+    chosen = units.unit[by_cell.cumcount() < np.floor(by_cell.transform("size") * fraction + 0.5)]
+    moved = training[images.unit.isin(chosen)]
+    rows = manifest.rows.assign(
+        split=manifest.rows.split.mask(manifest.rows.index.isin(moved), split)
+    )
+    how = "per cell and by patient" if (rows.patient != "").any() else "per cell"
+    return manifest.with_rows(
+        rows, f"A {split} split of {plural(len(moved), 'image')} was cut from training, {how}."
+    )

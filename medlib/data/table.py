@@ -1,0 +1,140 @@
+"""A user's own table of images, as people save and type it."""
+
+import csv
+import io
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from medlib.data.manifest import Manifest
+from medlib.data.pixels import PixelCache
+from medlib.errors import InputError, listing, plural, suggest
+
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+# Missing such a column would let one patient into training and test.
+PATIENT_HEADERS = ("patient", "patientid", "subject", "subjectid")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Headers that differ from `label`, `domain` and `patient`."""
+
+    label: str | None = None
+    domain: str | None = None
+    patient: str | None = None
+
+
+def read_table(path: Path, columns: Columns, cache: PixelCache) -> Manifest:
+    """Image paths are relative to the table. Rows are numbered as in a spreadsheet."""
+    table = read_cells(path, "path")
+    rows = pd.DataFrame({"path": _column(table, "path", path).str.replace("\\", "/")})
+    rows["label"] = _column(table, columns.label or "label", path, "label_column")
+    rows["domain"] = _column(table, columns.domain or "domain", path, "domain_column")
+    headers = [_plain(header) for header in table.columns]
+    if patient := columns.patient or next((h for h in PATIENT_HEADERS if h in headers), None):
+        rows["patient"] = _column(table, patient, path, "patient_column")
+    if "split" in headers:
+        rows["split"] = _splits(_column(table, "split", path), path)
+    for name in "path", "label":
+        if blank := rows.index[rows[name] == ""].astype(str).tolist():
+            raise InputError(f"{path.name}: the {name} is blank in row {listing(blank)}.")
+    for name in "label", "domain":
+        _refuse_two_spellings(rows[name], path)
+
+    notes = []
+    if (blank := rows.domain == "").any():
+        notes.append(f"Left out: {plural(blank.sum(), 'image')} whose domain is blank.")
+        rows = rows[~blank]
+    if rows.empty:
+        raise InputError(f"{path.name} lists no image with a domain.")
+    if not patient:
+        notes.append("The table names no patients, so each image counts as its own patient.")
+    elif unknown := (rows.patient == "").sum():
+        notes.append(f"With no patient, and each counted as its own: {plural(unknown, 'image')}.")
+    pixels = cache.of_files(
+        [path.parent / Path(image).expanduser() for image in rows.path],
+        [f"{path.name}, row {row}: {image}" for row, image in rows.path.items()],
+    )
+    return Manifest.of(f"{path.absolute().parent.name}/{path.name}", rows, pixels, tuple(notes))
+
+
+def read_cells(path: Path, known_header: str) -> pd.DataFrame:
+    """Every cell as stripped text, by row number, below the first row with `known_header`."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path.name} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    delimiter, start = _find_header(text, known_header, path)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        header, *records = [[cell.strip() for cell in record] for record in reader][start:]
+    except csv.Error as error:
+        raise InputError(f"{path.name}, line {reader.line_num}: {error}.") from None
+    width = len(header)
+    rows = {}
+    for row, cells in enumerate(records, start + 2):
+        if any(cells[width:]):
+            raise InputError(
+                f"{path.name}, row {row}: more cells than headers. "
+                f"Put quotes around a value that contains {delimiter!r}."
+            )
+        if any(cells):
+            rows[row] = (cells + [""] * width)[:width]
+    return pd.DataFrame(list(rows.values()), list(rows), header, dtype=str)
+
+
+def _find_header(text: str, known_header: str, path: Path) -> tuple[str, int]:
+    """The delimiter and the number of rows above the header."""
+    lines = text.split("\n", 50)[:50]
+    for start, line in enumerate(lines):
+        for delimiter in ",;\t|":
+            if _plain(known_header) in map(_plain, line.split(delimiter)) and delimiter in line:
+                return delimiter, start
+    raise InputError(
+        f"{path.name} has no header row with a {known_header!r} column and others beside it. "
+        f"It starts with: {lines[0][:100]!r}"
+    )
+
+
+def _plain(header: str) -> str:
+    return re.sub(r'[\s_"-]', "", header).casefold()
+
+
+def _column(table: pd.DataFrame, name: str, path: Path, parameter: str = "") -> pd.Series:
+    found = table.loc[:, [_plain(header) == _plain(name) for header in table.columns]]
+    if found.shape[1] > 1:
+        raise InputError(f"{path.name} has {found.shape[1]} columns named {name!r}. Keep one.")
+    if found.shape[1] == 0:
+        raise InputError(
+            f"{path.name} has no column {name!r}. Its columns are {listing(list(table), 30)}."
+            + (f" Name the right one with {parameter}." if parameter else "")
+        )
+    return found.iloc[:, 0].str.normalize("NFC") if parameter else found.iloc[:, 0]
+
+
+def _splits(values: pd.Series, path: Path) -> pd.Series:
+    if (values == "").all():
+        return values
+    splits = values.str.casefold().map(SPLIT_NAMES)
+    if splits.isna().any():
+        row = splits.index[splits.isna()][0]
+        raise InputError(
+            f"{path.name}, row {row}: {values[row]!r} is not a split. "
+            + suggest(values[row], ["train", "val", "test"])
+        )
+    return splits
+
+
+def _refuse_two_spellings(values: pd.Series, path: Path) -> None:
+    """'Glioma' beside 'glioma' would train as two classes."""
+    first = values.drop_duplicates()
+    for _, same in first.groupby(first.str.casefold().str.split().str.join(" ")):
+        if len(same) > 1:
+            spellings = " and ".join(f"{value!r} (row {row})" for row, value in same.items())
+            raise InputError(f"{path.name} has the {values.name}s {spellings}. Spell them alike.")

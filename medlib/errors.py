@@ -1,0 +1,35 @@
+"""Errors that a user can act on, and the phrases that their messages share."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class MedlibError(Exception):
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback, which would bury the message."""
+        return [f"{type(self).__name__}: {self}"]
+
+
+class InputError(MedlibError, ValueError):
+    """A parameter or a dataset cannot be used. Raised before anything is trained."""
+
+
+class RunError(MedlibError, RuntimeError):
+    """A training diverged or died."""
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """Name the valid word nearest to a wrong one, or list them all when none is near."""
+    valid = list(valid)
+    nearest = difflib.get_close_matches(word.lower(), valid, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {listing(valid, 30)}."
+
+
+def listing(items: Sequence[str], most: int = 10, separator: str = ", ") -> str:
+    """Join the first items, and count the rest."""
+    rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return separator.join([*items[:most], *rest])
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"

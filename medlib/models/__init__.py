@@ -1,0 +1,1 @@
+"""Pretrained backbones, and the classifiers built on them."""

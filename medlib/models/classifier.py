@@ -1,0 +1,124 @@
+"""Ordinary modules from images to logits, built from a model spec."""
+
+import copy
+import json
+from collections.abc import Callable
+from functools import lru_cache
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from medlib.models.backbones import CONFIG
+from medlib.models.small_maps import SmallMapConv
+from medlib.spec import Backbone, ModelSpec
+
+
+class Classifier(nn.Module):
+    """A timm network that takes grey or colour images (batch, 1 or 3, side, side)."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+        # Counted before any tuning, so that it describes the stock network.
+        self.trainable_params = sum(p.numel() for p in network.parameters() if p.requires_grad)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images.expand(-1, 3, -1, -1))
+
+    def stock_state(self) -> dict[str, Tensor]:
+        """The weights as stock timm names and shapes them."""
+        return self.network.state_dict()
+
+
+class TunedResNet(Classifier):
+    """A timm ResNet at one input size: the same function and training for less arithmetic."""
+
+    def __init__(self, network: timm.models.ResNet, input_size: int) -> None:
+        super().__init__(network.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
+        for name, side in _small_convolutions(network, input_size).items():
+            network.set_submodule(name, SmallMapConv(network.get_submodule(name), side))
+        if isinstance(network.conv1, nn.Conv2d):
+            network.conv1 = GreyAwareStem(network.conv1)  # type: ignore[assignment]
+        if isinstance(network.act1, nn.ReLU) and isinstance(network.maxpool, nn.MaxPool2d):
+            # The two commute, and after pooling there is a quarter as much to rectify.
+            network.act1, network.maxpool = network.maxpool, network.act1
+        # Dead taps get no gradient but still decay. One number stands in for them all.
+        self.dead_tap_scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not isinstance(self.network.conv1, GreyAwareStem):
+            images = images.expand(-1, 3, -1, -1)
+        # Optimisers skip a parameter without a gradient, so give it one of zero.
+        return self.network(images) + 0 * self.dead_tap_scale
+
+    @torch.no_grad()
+    def stock_state(self) -> dict[str, Tensor]:
+        state = self.network.state_dict()
+        for name, module in self.network.named_modules():
+            if isinstance(module, SmallMapConv):
+                state[f"{name}.weight"] = module.as_kernel(module.weight, self.dead_tap_scale)
+        return state
+
+
+class GreyAwareStem(nn.Module):
+    """Convolves a grey image once, with the kernel summed over its three channels."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__()
+        self.weight, self.stride, self.padding = conv.weight, conv.stride, conv.padding
+
+    def forward(self, images: Tensor) -> Tensor:
+        weight = self.weight.sum(dim=1, keepdim=True) if images.shape[1] == 1 else self.weight
+        # With one channel the layout is ambiguous, and only `to` makes it channels-last.
+        weight = weight.to(memory_format=torch.channels_last)
+        return nn.functional.conv2d(images, weight, None, self.stride, self.padding)
+
+
+def build(spec: ModelSpec, class_count: int, input_size: int, seed: int) -> Classifier:
+    """A fresh classifier. `seed` also starts torch's generator for the training that follows."""
+    networks = [copy.deepcopy(_pretrained(backbone, input_size)) for backbone in spec.backbones]
+    torch.manual_seed(seed)
+    return METHODS[spec.method](*networks, class_count, input_size, **dict(spec.options))
+
+
+def full(network: nn.Module, class_count: int, input_size: int) -> Classifier:
+    """Train every weight, under a new linear head."""
+    network.reset_classifier(class_count)  # type: ignore[operator]
+    if type(network) is timm.models.ResNet:
+        return TunedResNet(network, input_size)
+    return Classifier(network)
+
+
+METHODS: dict[str, Callable[..., Classifier]] = {"full": full}
+
+
+@lru_cache(maxsize=2)
+def _pretrained(backbone: Backbone, input_size: int) -> nn.Module:
+    config = json.loads((backbone.folder / CONFIG).read_text(encoding="utf-8"))
+    size: dict = (
+        {"img_size": input_size} if config["pretrained_cfg"].get("fixed_input_size") else {}
+    )
+    return timm.create_model(f"local-dir:{backbone.folder}", pretrained=True, **size)
+
+
+def _small_convolutions(network: nn.Module, input_size: int) -> dict[str, int]:
+    """The input side of each plain convolution whose output is at most 2x2."""
+    sides: dict[str, int] = {}
+    names = {
+        module: name
+        for name, module in network.named_modules()
+        if type(module) is nn.Conv2d and module.groups == 1 and module.bias is None
+    }
+
+    def note(module: nn.Conv2d, inputs: tuple[Tensor], output: Tensor) -> None:
+        if output.shape[-1] <= 2:
+            sides[names[module]] = inputs[0].shape[-1]
+
+    hooks = [module.register_forward_hook(note) for module in names]
+    with torch.no_grad():
+        network.eval()(next(network.parameters()).new_zeros(1, 3, input_size, input_size))
+    network.train()
+    for hook in hooks:
+        hook.remove()
+    return sides

@@ -1,0 +1,149 @@
+"""The tables of a finished grid study. Figures are drawn from these alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from medlib.data.grid import POOLED, Design
+from medlib.errors import RunError, listing
+from medlib.report import bootstrap
+from medlib.report.grid_scores import ALL_CELLS, METRICS, GridScores
+
+
+@dataclass(frozen=True)
+class GridResults:
+    """Scores run from 0 to 1. A difference is the pooled model's score minus `model`'s.
+
+    The four tables of averages give `mean`, its `sd` over seeds and its 95% interval from `low`
+    to `high`. `gaps` has the rows of `scores` that they leave out or that blank them, and why.
+    """
+
+    title: str
+    class_count: int
+    x_labels: dict[str, str]
+    runs: pd.DataFrame
+    scores: pd.DataFrame
+    gaps: pd.DataFrame
+    accuracy: pd.DataFrame
+    differences: pd.DataFrame
+    auc: pd.DataFrame
+    auc_differences: pd.DataFrame
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        return self.runs.loc[self.runs.error != "", ["description", "learning_rate", "error"]]
+
+    def raise_failures(self) -> None:
+        if failures := [f"{row.description}: {row.error}" for row in self.failures.itertuples()]:
+            lines = listing(failures, 10, "\n  ")
+            raise RunError(
+                f"{len(failures):,} of {len(self.runs):,} trainings failed, and what needs them is "
+                f"left blank. The others are stored; a rerun tries only these:\n  {lines}"
+            )
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        found = {k: v for k, v in vars(self).items() if isinstance(v, pd.DataFrame)}
+        return found | {"summary": self.summary()}
+
+    def summary(self) -> pd.DataFrame:
+        """AUC in percent at each level, with the pooled model's lead over each other model."""
+        auc, leads = (
+            table[(table.view == ALL_CELLS) & (table.metric != "id_same_domain")]
+            for table in (self.auc, self.auc_differences)
+        )
+        cells = pd.concat(
+            [
+                auc.assign(text=[_with_spread(row) for row in auc.to_dict("records")]),
+                leads.assign(
+                    model="lead over " + leads.model.astype(str),
+                    text=[_with_interval(row) for row in leads.to_dict("records")],
+                ),
+            ]
+        )
+        cells["score"] = cells.metric.map({"ood_accuracy": "OOD", "id_accuracy": "ID"})
+        index = [*(["series"] if len(self.x_labels) > 1 else []), "score", "ood_level"]
+        table = cells.pivot(index=index, columns="model", values="text")[cells.model.unique()]
+        return table.rename_axis(columns=None).reset_index()
+
+    def gap_counts(self) -> pd.DataFrame:
+        """For each reason and model: how many trials, in which cells, and any recall they have."""
+        cells = self.gaps.assign(cell=self.gaps.held_label + " / " + self.gaps.held_domain)
+        return cells.groupby(["gap", "model"], as_index=False).agg(
+            trials=("cell", "size"),
+            cells=("cell", lambda names: ", ".join(names.unique())),
+            mean_ood_accuracy=("ood_accuracy", "mean"),
+        )
+
+
+def summarise(title: str, design: Design, scores: GridScores, runs: pd.DataFrame) -> GridResults:
+    amounts = pd.DataFrame([{"series": a.series, "x": a.x, **a.columns} for a in design.amounts])
+    series = amounts[["series"]].drop_duplicates()
+    areas = np.stack([area_weights(amounts.x, amounts.series == name) for name in series.series])
+    arrays = scores.by_seed, scores.draws
+
+    def tables(points: pd.DataFrame, values: Sequence[np.ndarray]) -> list[pd.DataFrame]:
+        models = list(design.models)
+        rivals = [m for m, model in enumerate(models) if model != POOLED and POOLED in models]
+        pooled = [models.index(POOLED) for _ in rivals]
+        leads = [array[:, :, pooled] - array[:, :, rivals] for array in values]
+        return [
+            _long(points, [design.ood_levels, names, scores.views, METRICS], *parts)
+            for names, parts in ((models, values), ([models[m] for m in rivals], leads))
+        ]
+
+    return GridResults(
+        title,
+        len(design.manifest.classes),
+        {amount.series: amount.x_label for amount in design.amounts},
+        runs,
+        scores.rows.drop(columns="gap"),
+        scores.rows[scores.rows.gap != ""],
+        *tables(amounts, arrays),
+        *tables(series, [_areas(areas, array) for array in arrays]),
+    )
+
+
+def area_weights(x: pd.Series, included: pd.Series) -> np.ndarray:
+    """The trapezoid rule's weights over ascending `x`, divided by the span so 1 is perfect."""
+    points = x[included].to_numpy(float)
+    weights = np.zeros(len(x))
+    if np.ptp(points):
+        weights[included] = np.trapezoid(np.eye(len(points)), points) / np.ptp(points)
+    else:
+        weights[included] = 1 / len(points)
+    return weights
+
+
+def _areas(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+    # Points outside a series may be blank, and even a weight of 0 would spread that.
+    return np.stack([np.tensordot(row[row > 0], values[row > 0], 1) for row in weights])
+
+
+def _long(
+    points: pd.DataFrame, axes: list[Sequence], by_seed: np.ndarray, draws: np.ndarray
+) -> pd.DataFrame:
+    index = pd.MultiIndex.from_product(axes, names=["ood_level", "model", "view", "metric"])
+    seeds = by_seed.shape[-1]
+    low, high = bootstrap.interval(draws)
+    # Rounding hides the float32 noise that would make a perfect score 1.0000001.
+    return points.merge(index.to_frame(index=False), how="cross").assign(
+        mean=draws[..., 0].ravel().round(5),
+        sd=by_seed.std(axis=-1, ddof=1).ravel().round(5) if seeds > 1 else np.nan,
+        low=low.ravel().round(5),
+        high=high.ravel().round(5),
+        seeds=seeds,
+    )
+
+
+def _with_spread(row: dict) -> str:
+    spread = "" if np.isnan(row["sd"]) else f" ± {100 * row['sd']:.1f}"
+    return "" if np.isnan(row["mean"]) else f"{100 * row['mean']:.1f}{spread}"
+
+
+def _with_interval(row: dict) -> str:
+    mean, low, high = (
+        f"{100 * row[name]:.1f}".replace("-", "−") for name in ("mean", "low", "high")
+    )
+    return "" if np.isnan(row["mean"]) else f"{mean} ({low} to {high})"

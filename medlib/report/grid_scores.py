@@ -1,0 +1,172 @@
+"""ID and OOD accuracy of a grid study (the multi-domain paper, section 3.1.2).
+
+Every score is a weighted mean of cell recalls, so one array of cell weights gives both the rows
+of `scores.csv` and their averages under the bootstrap.
+"""
+
+import itertools
+from dataclasses import dataclass
+from functools import cache, lru_cache
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from medlib.data.grid import Amount, Candidates, Plan
+from medlib.report import bootstrap
+from medlib.spec import Rows, Run
+from medlib.store import Record, Store
+
+METRICS = ("ood_accuracy", "id_accuracy", "id_same_domain")
+ALL_CELLS = "(all)"
+
+NO_TEST_IMAGE = "the cell has no test image"
+TOO_SMALL = "too few images to train"
+NO_RIVAL = "scored, but another model has too few images to train"
+FAILED = "a training failed"
+
+
+@dataclass(frozen=True)
+class GridScores:
+    """`rows` has a trial in each row, with the `gap` that keeps it out of the averages, if any.
+
+    The arrays are (amounts, levels, models, views, metrics, last). The last axis holds the mean
+    over held cells for each seed, or over cells and seeds for each bootstrap weighting.
+    """
+
+    rows: pd.DataFrame
+    views: list[str]
+    by_seed: np.ndarray
+    draws: np.ndarray
+
+
+def score_grid(plan: Plan, store: Store, records: dict[str, Record]) -> GridScores:
+    """A score that needs a run missing from `records` is blank, as is each average over it."""
+    design = plan.design
+    scorer = _Scorer(plan, store, records)
+    seed_weights = bootstrap.seed_weights(len(design.seeds))
+    shape = len(design.amounts), len(design.ood_levels), len(design.models), len(scorer.views), 3
+    by_seed, draws = np.zeros((*shape, len(design.seeds))), np.zeros((*shape, len(seed_weights)))
+    rows: list[dict] = []
+    for (a, amount), (s, seed), (o, level) in itertools.product(
+        enumerate(design.amounts), enumerate(design.seeds), enumerate(design.ood_levels)
+    ):
+        block_rows, means = scorer.score(amount, level, seed)
+        rows += block_rows
+        by_seed[a, o, ..., s] = means[..., 0]
+        draws[a, o] += means * seed_weights[:, s]
+    return GridScores(pd.DataFrame(rows), scorer.views, by_seed, draws)
+
+
+def best_on_validation(candidates: Candidates, records: dict[str, Record]) -> Run | None:
+    """Among those that finished; in a tie, the first, which has the lowest learning rate."""
+    finished = [run for run in candidates if run.key in records]
+    return max(finished, key=lambda run: records[run.key].validation_score or 0, default=None)
+
+
+class _Scorer:
+    """Scores all models and held cells of one amount, level and seed at a time.
+
+    In the einsums m is the model, h the held cell, c the scored cell, k the metric, v the view
+    and i the image.
+    """
+
+    def __init__(self, plan: Plan, store: Store, records: dict[str, Record]) -> None:
+        self.plan, self.store, self.records = plan, store, records
+        self.manifest = manifest = plan.design.manifest
+        test = manifest.split_rows["test"]
+        test = test[np.argsort(manifest.cells[test], kind="stable")]
+        self.image_count = len(test)
+        self.column_of_row = np.zeros(len(manifest.rows), np.int64)
+        self.column_of_row[test] = np.arange(len(test))
+        self.image_weights = bootstrap.image_weights(manifest.units[test], manifest.cells[test])
+        self.sizes = manifest.counts["test"].ravel()
+        ends = self.sizes.cumsum()
+        self.spans = [slice(end - size, end) for end, size in zip(ends, self.sizes, strict=True)]
+
+        self.held = np.array(plan.design.held_cells)
+        cells, domain_count = np.arange(len(self.sizes)), len(manifest.domains)
+        itself = self.held[:, None] == cells
+        same_domain = self.held[:, None] % domain_count == cells % domain_count
+        self.metric_cells = np.stack([itself, ~itself, ~itself & same_domain])
+        view_of_held = np.array(plan.design.views)[self.held]
+        names = sorted(set(view_of_held[self.sizes[self.held] > 0].tolist()))
+        self.views = [ALL_CELLS, *names]
+        self.in_view = np.stack(
+            [np.ones(len(self.held), bool), *(view_of_held == n for n in names)]
+        )
+        self.layout = cache(self._layout)
+        self.hits = lru_cache(maxsize=256)(self._hits)
+
+    def score(self, amount: Amount, level: float, seed: int) -> tuple[list[dict], np.ndarray]:
+        """Rows of `scores.csv`, and means (models, views, metrics, 1 + resamples)."""
+        hits, covered, failed = self._gather(amount, level, seed)
+        recalls = np.stack([hits[..., span].sum(axis=-1) for span in self.spans], axis=-1)
+        recalls = recalls / np.maximum(self.sizes, 1)
+
+        # Models are compared only on cells that all of them can score.
+        weights = _normalised(self.metric_cells & covered.all(axis=0), axis=2)
+        scores = _blank(np.einsum("khc,mhc->mkh", weights, recalls), ~weights.any(axis=2))
+        scores = _blank(scores, np.einsum("khc,mhc->mkh", weights, failed) > 0)
+        own = (slice(None), np.arange(len(self.held)), self.held)
+        scores[:, 0] = _blank(recalls[own], ~covered[own] | failed[own])
+        gaps = np.select(
+            [self.sizes[self.held] == 0, ~covered[own], failed.any(axis=2), ~covered[own].all(0)],
+            [NO_TEST_IMAGE, TOO_SMALL, FAILED, NO_RIVAL],
+            "",
+        )
+        rows = [
+            {"model": model, **amount.columns, "ood_level": level}
+            | dict(zip(("held_label", "held_domain"), self.manifest.cell_names(cell), strict=True))
+            | {"seed": seed, **dict(zip(METRICS, scores[m, :, h], strict=True)), "gap": gaps[m, h]}
+            for m, model in enumerate(self.plan.design.models)
+            for h, cell in enumerate(self.held)
+        ]
+        return rows, self._means(hits, weights, failed)
+
+    def _gather(
+        self, amount: Amount, level: float, seed: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Which images (m, h, i) are right, and which cells (m, h, c) have a model or lost it."""
+        models = self.plan.design.models
+        hits = np.zeros((len(models), len(self.held), self.image_count), np.float32)
+        covered, failed = np.zeros((2, len(models), len(self.held), len(self.sizes)), bool)
+        for (m, model), (h, cell) in itertools.product(enumerate(models), enumerate(self.held)):
+            for candidates in self.plan.trials[model, amount, level, seed, cell]:
+                test = candidates[0].selection.test
+                columns, _, cells = self.layout(test)
+                covered[m, h, cells] = True
+                if run := best_on_validation(candidates, self.records):
+                    hits[m, h, columns] = self.hits(run.key, test)
+                else:
+                    failed[m, h, cells] = True
+        return hits, covered, failed
+
+    def _means(self, hits: np.ndarray, weights: np.ndarray, failed: np.ndarray) -> np.ndarray:
+        counted = self.in_view[:, None] & weights.any(axis=2)
+        cell_weights = (_normalised(counted, axis=2)[..., None] * weights).astype(np.float32)
+        flat = cell_weights.reshape(-1, *weights.shape[1:])
+        by_image = np.concatenate(
+            [flat[:, :, cell] @ hits[..., span] for cell, span in enumerate(self.spans)], axis=-1
+        )
+        means = by_image.reshape(-1, self.image_count) @ self.image_weights.T
+        blank = (np.einsum("vkhc,mhc->mvk", cell_weights, failed) > 0) | ~counted.any(axis=2)
+        return _blank(means.reshape(*blank.shape, -1), blank[..., None])
+
+    def _layout(self, test: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The columns and targets of a run's test images, and the cells that they fill."""
+        rows = test.indices()
+        cells = np.unique(self.manifest.cells[rows])
+        return self.column_of_row[rows], self.manifest.targets[rows], cells
+
+    def _hits(self, key: str, test: Rows) -> np.ndarray:
+        _, targets, _ = self.layout(test)
+        return self.store.predicted(key) == targets
+
+
+def _normalised(members: np.ndarray, axis: int) -> np.ndarray:
+    return members / np.maximum(members.sum(axis=axis, keepdims=True), 1)
+
+
+def _blank(values: np.ndarray, where: ArrayLike) -> np.ndarray:
+    return np.where(where, np.nan, values)

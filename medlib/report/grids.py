@@ -1,0 +1,125 @@
+"""Figures laid out as the class × domain grid."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from medlib.data.grid import Design
+from medlib.data.manifest import SPLITS, Manifest
+from medlib.report.grid_results import GridResults
+from medlib.report.style import WIDTH_INCHES, Plot, panels, short, styled
+
+MOST_EXAMPLE_CELLS_A_SIDE = 20
+
+
+def counts(manifest: Manifest) -> Plot:
+    """The paper's Figures 2c and 2d."""
+    grids = {
+        f"{split} ({manifest.counts[split].sum():,})": manifest.counts[split] for split in SPLITS
+    }
+    return count_grids(manifest, grids, "Images of each class and domain in each split.")
+
+
+def largest_amounts(design: Design) -> Plot:
+    """The training images at the end of each series."""
+    last = {amount.series: amount for amount in design.amounts}
+    grids = {f"{a.series}, sampled at {a.x:g}%": a.train for a in last.values()}
+    return count_grids(design.manifest, grids, "Training images of each class and domain.")
+
+
+@styled
+def count_grids(manifest: Manifest, grids: Mapping[str, np.ndarray], caption: str) -> Plot:
+    """Panels of counts (classes, domains) on one colour scale."""
+    label_count, domain_count = manifest.shape
+    columns = min(len(grids), max(1, 20 // domain_count))
+    rows = math.ceil(len(grids) / columns)
+    height = 0.6 + 0.19 * label_count
+    figure, axes = panels(manifest.name, rows, columns, height, sharey=True)
+    most = max(grid.max() for grid in grids.values())
+    for axis, (name, grid) in zip(axes.flat, grids.items(), strict=False):
+        heat_map(axis, grid, manifest.classes, manifest.domains, most)
+        axis.set_title(name, size=9)
+    for axis in axes.flat[len(grids) :]:
+        axis.set_axis_off()
+    return Plot(figure, caption)
+
+
+@styled
+def examples(manifest: Manifest) -> Plot:
+    """The paper's Figure 1. The longer of the grid's sides runs across the page."""
+    classes, domains = (
+        names[:MOST_EXAMPLE_CELLS_A_SIDE] for names in (manifest.classes, manifest.domains)
+    )
+    pixels = np.load(manifest.pixels, mmap_mode="r")
+    side, gap = pixels.shape[1], max(1, pixels.shape[1] // 14)
+    tiles = np.full((len(domains), len(classes), side + gap, side + gap, 3), 255, np.uint8)
+    tiles[:, :, :side, :side] = 238
+    training = manifest.split_rows["train"]
+    for cell, first in zip(*np.unique(manifest.cells[training], return_index=True), strict=True):
+        label, domain = divmod(cell, len(manifest.domains))
+        if label < len(classes) and domain < len(domains):
+            tiles[domain, label, :side, :side] = pixels[manifest.rows.position[training[first]]]
+    down, across = domains, classes
+    if len(down) > len(across):
+        tiles, down, across = tiles.swapaxes(0, 1), across, down
+
+    tile_inches = min(1.1, (WIDTH_INCHES - 1) / len(across))
+    figure, [[axis]] = panels(manifest.name, 1, 1, tile_inches * len(down) + 0.3)
+    mosaic = tiles.swapaxes(1, 2).reshape(len(down) * (side + gap), -1, 3)
+    axis.imshow(mosaic, extent=(-0.5, len(across) - 0.5, len(down) - 0.5, -0.5))
+    _name_cells(axis, down, across, tile_inches)
+    caption = f"One training image of each cell, at the {side} px that the study uses."
+    if (classes, domains) != (manifest.classes, manifest.domains):
+        caption += f" Only the first {MOST_EXAMPLE_CELLS_A_SIDE} classes and domains are shown."
+    return Plot(
+        figure, caption + " A pale square is an empty cell." * (0 in manifest.counts["train"])
+    )
+
+
+@styled
+def held_out_recall(results: GridResults) -> Plot:
+    """Which cells survive being held out, at the highest level and the most data."""
+    scores = results.scores
+    last = results.accuracy.sort_values("x").iloc[-1]
+    for axis_name in scores.columns.intersection(["distribution", "sampling_percent"]):
+        scores = scores[scores[axis_name] == last[axis_name]]
+    level = scores.ood_level.max()
+    by_cell = scores[scores.ood_level == level].groupby(["model", "held_label", "held_domain"])
+    recall = by_cell.ood_accuracy.agg(lambda seeds: 100 * seeds.mean(skipna=False))
+    models = scores.model.unique()
+    height = 0.7 + 0.26 * scores.held_label.nunique()
+    figure, axes = panels(results.title, 1, len(models), height, sharey=True)
+    for axis, model in zip(axes.flat, models, strict=True):
+        grid = recall[model].unstack()
+        heat_map(axis, grid.to_numpy(), grid.index, grid.columns, 100)
+        axis.set_title(model)
+    return Plot(
+        figure,
+        f"Recall (%) of each cell when {level:g}% of its images are held out, with the most "
+        "training data, as the mean over seeds. A blank cell was not held out or has no score.",
+    )
+
+
+def heat_map(
+    axis: Axes, values: np.ndarray, down: Sequence[str], across: Sequence[str], most: float
+) -> None:
+    axis.imshow(values, cmap="Blues", vmin=0, vmax=max(most, 1), aspect="auto")
+    if len(across) <= 20:
+        for (row, column), value in np.ndenumerate(values):
+            if not np.isnan(value):
+                colour = "white" if value > 0.55 * most else "0.1"
+                axis.text(column, row, f"{value:.0f}", ha="center", va="center", size=8, c=colour)
+    grid = axis.get_gridspec()
+    _name_cells(axis, down, across, (WIDTH_INCHES - 1) / (grid.ncols if grid else 1) / len(across))
+
+
+def _name_cells(axis: Axes, down: Sequence[str], across: Sequence[str], cell_inches: float) -> None:
+    axis.set_yticks(range(len(down)), map(short, down))
+    axis.set_xticks(range(len(across)), map(short, across))
+    if max(map(len, across)) * 0.075 > cell_inches:
+        for label in axis.get_xticklabels():
+            label.set(rotation=35, ha="right", rotation_mode="anchor")
+    axis.tick_params(length=0)
+    axis.spines[:].set_visible(False)

@@ -1,0 +1,92 @@
+"""The look that all figures share, and a figure with its caption."""
+
+import io
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from medlib.data.grid import POOLED, SPECIALIZED, UPSAMPLED
+
+# Okabe and Ito's colour-blind-safe palette, in the paper's order of red, blue and green.
+MODEL_STYLES: dict[str, dict[str, Any]] = {
+    POOLED: {"color": "#D55E00", "marker": "o"},
+    SPECIALIZED: {"color": "#0072B2", "marker": "s"},
+    UPSAMPLED: {"color": "#009E73", "marker": "^"},
+}
+GUIDE: dict[str, Any] = {"color": "0.25", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
+CHANCE: dict[str, Any] = GUIDE | {"linestyle": ":"}
+WIDTH_INCHES, DPI = 7.6, 150
+STYLE: Any = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlesize": 10,
+    "figure.constrained_layout.use": True,
+    "font.size": 9,
+    "grid.color": "0.92",
+    "legend.frameon": False,
+    "lines.markersize": 4.5,
+    "text.parse_math": False,  # a label with $ in it is still a label
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    figure: Figure
+    caption: str
+
+    def png(self) -> bytes:
+        buffer = io.BytesIO()
+        with matplotlib.rc_context(STYLE):
+            self.figure.savefig(buffer, format="png", dpi=DPI)
+        return buffer.getvalue()
+
+    def save(self, folder: Path, name: str) -> None:
+        """Write `name.png` and `name.pdf`."""
+        (folder / f"{name}.png").write_bytes(self.png())
+        with matplotlib.rc_context(STYLE):
+            self.figure.savefig(folder / f"{name}.pdf")
+
+    def _repr_mimebundle_(self, **options: object) -> tuple[dict, dict]:
+        return (
+            {"image/png": self.png(), "text/plain": "[figure]"},
+            {"image/png": {"alt": self.caption}},
+        )
+
+
+Arguments = ParamSpec("Arguments")
+Drawn = TypeVar("Drawn")
+
+
+def styled(draw: Callable[Arguments, Drawn]) -> Callable[Arguments, Drawn]:
+    @wraps(draw)
+    def draw_in_style(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Drawn:
+        with matplotlib.rc_context(STYLE):
+            return draw(*args, **kwargs)
+
+    return draw_in_style
+
+
+def panels(
+    title: str, rows: int, columns: int, height: float, width: float = WIDTH_INCHES, **options: Any
+) -> tuple[Figure, np.ndarray]:
+    """Axes (rows, columns), each `height` inches tall, under a line that names their source."""
+    figure = Figure(figsize=(width, 0.7 + rows * height))
+    figure.suptitle(textwrap.fill(title, int(15 * width)), x=0.01, ha="left", size=8, color="0.35")
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def level_style(level: float) -> dict[str, Any]:
+    """Light for level 0 and dark for 100, stretched where the paper's levels crowd together."""
+    place = np.interp(level, [0, 25, 50, 75, 85, 95, 100], np.linspace(0.88, 0, 7))
+    return {"color": matplotlib.colormaps["viridis"](place), "marker": "o"}
+
+
+def short(name: str, width: int = 24) -> str:
+    return name if len(name) <= width else f"{name[: width - 1]}…"

@@ -1,0 +1,62 @@
+"""The table of trainings, and tables as files."""
+
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+
+import pandas as pd
+
+from medlib.spec import Run
+from medlib.store import Record
+
+FORMAT_VERSION = 1
+
+
+def run_table(
+    runs: Mapping[str, Run],
+    describe: Callable[[str], str],
+    records: Mapping[str, Record],
+    trained: Collection[str] = (),
+    failures: Mapping[str, str] | None = None,
+) -> pd.DataFrame:
+    """A row for each distinct training. A failed one has an `error` and no outcome."""
+
+    def outcome(key: str) -> dict:
+        if (record := records.get(key)) is None:
+            return {"seconds": None}
+        return {
+            "seconds": round(record.seconds, 2),
+            "kept_epoch": record.kept_epoch,
+            "validation_score": record.validation_score,
+            **record.provenance,
+        }
+
+    return pd.DataFrame(
+        {
+            "key": key,
+            "trained": key in trained,
+            "description": describe(key),
+            "train_images": len(run.selection.train),
+            "validation_images": len(run.selection.validation),
+            "test_images": len(run.selection.test),
+            "backbone": " + ".join(backbone.name for backbone in run.model.backbones),
+            "seed": run.seed,
+            "learning_rate": run.recipe.learning_rate,
+            "epochs": run.recipe.epochs,
+            "error": (failures or {}).get(key, ""),
+            **outcome(key),
+        }
+        for key, run in runs.items()
+    )
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    formula = r"^(?![+-]?[\d.]*$)([=+\-@\t\r])"
+    table.replace(formula, r"'\1", regex=True).to_csv(path, index=False)
+
+
+def write_latex(table: pd.DataFrame, path: Path) -> None:
+    latex = table.to_latex(index=False, escape=True, na_rep="")
+    # A row that starts with [ or * would be read as an option of the line break before it.
+    latex = latex.replace("\n[", "\n{}[").replace("\n*", "\n{}*")
+    path.write_text(latex.replace("±", r"$\pm$").replace("−", "$-$"), encoding="utf-8")

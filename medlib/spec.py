@@ -1,0 +1,172 @@
+"""What a training is: rows, a model, a recipe and a seed, and the key that names it."""
+
+import hashlib
+import json
+from collections.abc import Hashable
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+# Raise this with any change that alters the scores of unchanged settings. It is in every key.
+NUMERICS_VERSION = 1
+
+# Batch normalisation cannot train on one image.
+SMALLEST_BATCH = 2
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """Pretrained weights in timm's folder format. Only their content identifies them."""
+
+    digest: str
+    name: str = field(compare=False)
+    folder: Path = field(compare=False)
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Backbones, the method that adapts them, and that method's options as (name, value)."""
+
+    backbones: tuple[Backbone, ...]
+    method: str = "full"
+    options: tuple[tuple[str, float | str], ...] = ()
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Images are made square at `image_size`, scaled to [0, 1] and enlarged to `input_size`."""
+
+    image_size: int = 28
+    fit: Literal["stretch", "crop"] = "stretch"
+    scale_by_maximum: bool = True
+    smallest_input: int = 32
+
+    @property
+    def input_size(self) -> int:
+        return max(self.image_size, self.smallest_input)
+
+
+@dataclass(frozen=True)
+class StepDecay:
+    every_epochs: int = 5
+    factor: float = 0.1
+
+    def rate_factor(self, epoch: int) -> float:
+        return self.factor ** (epoch // self.every_epochs)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train. The defaults are the multi-domain paper's for MedMNIST (section 3.1.1)."""
+
+    preprocessing: Preprocessing = Preprocessing()
+    shift_fraction: float | None = None
+    optimizer: Literal["adamw"] = "adamw"
+    learning_rate: float = 1e-3
+    weight_decay: float = 1e-3
+    schedule: StepDecay = StepDecay()
+    batch_size: int = 128
+    epochs: int = 25
+    precision: Literal["float32"] = "float32"
+    # The first epoch with the best value on the validation rows is kept.
+    validation_metric: Literal["balanced_accuracy"] = "balanced_accuracy"
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Images as positions in a cached uint8 array (images, side, side, channels), and targets."""
+
+    pixels: Path
+    positions: np.ndarray
+    targets: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+
+class Rows(Hashable, Protocol):
+    """Some rows of a manifest, described rather than listed, so that large plans stay cheap."""
+
+    @property
+    def digest(self) -> str:
+        """Hash of the rows' pixels and targets."""
+
+    def __len__(self) -> int: ...
+
+    def indices(self) -> np.ndarray:
+        """Ascending row numbers in the manifest."""
+
+    def examples(self) -> Examples: ...
+
+
+@dataclass(frozen=True)
+class Selection:
+    classes: tuple[str, ...]
+    train: Rows
+    validation: Rows
+    test: Rows
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run with its rows written out: all that a worker needs."""
+
+    model: ModelSpec
+    recipe: Recipe
+    seed: int
+    classes: tuple[str, ...]
+    train: Examples
+    validation: Examples
+    test: Examples
+    model_folder: Path | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    selection: Selection
+    model: ModelSpec
+    recipe: Recipe
+    seed: int
+
+    @cached_property
+    def key(self) -> str:
+        """Hash of everything that decides the predictions, and of nothing else."""
+        rows = self.selection
+        return digest_of(
+            NUMERICS_VERSION,
+            [rows.classes, rows.train.digest, rows.validation.digest, rows.test.digest],
+            settings(self.model),
+            settings(self.recipe),
+            self.seed,
+        )
+
+    @property
+    def image_passes(self) -> int:
+        return len(self.selection.train) * self.recipe.epochs
+
+    def job(self, model_folder: Path | None = None) -> Job:
+        rows = self.selection
+        splits = rows.train.examples(), rows.validation.examples(), rows.test.examples()
+        return Job(self.model, self.recipe, self.seed, rows.classes, *splits, model_folder)
+
+
+def settings(spec: Any) -> Any:
+    """A spec as JSON data. An option that is off stays out, so adding one changes no key."""
+    if isinstance(spec, tuple):
+        return [settings(item) for item in spec]
+    if not is_dataclass(spec):
+        return spec
+    values = {item.name: getattr(spec, item.name) for item in fields(spec) if item.compare}
+    return {
+        name: settings(value)
+        for name, value in values.items()
+        if value is not None and value is not False and value != ()
+    }
+
+
+def digest_of(*parts: Any) -> str:
+    """128-bit hash of JSON data."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

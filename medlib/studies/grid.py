@@ -1,0 +1,232 @@
+"""Pooled against specialised models on a class × domain grid."""
+
+from abc import abstractmethod
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from medlib.data.grid import (
+    POOLED,
+    SPECIALIZED,
+    Amount,
+    Design,
+    Plan,
+    make_plan,
+    sampled_amounts,
+    spread_cells,
+)
+from medlib.data.manifest import Manifest
+from medlib.data.pixels import PixelCache
+from medlib.data.sources import Source, open_dataset
+from medlib.data.splits import complete_splits, handle_leaks
+from medlib.data.table import Columns
+from medlib.errors import InputError, RunError, listing, plural, suggest
+from medlib.models.backbones import find_backbone
+from medlib.report.grid_results import GridResults, summarise
+from medlib.report.grid_scores import best_on_validation, score_grid
+from medlib.spec import ModelSpec, Recipe, Run
+from medlib.studies.parameters import GridParameters
+from medlib.studies.study import Study
+
+PAPER_SEEDS = [42, 73, 666, 777, 1009]
+PAPER_LEVELS = [0, 25, 50, 75, 85, 95, 100]
+PAPER_PERCENTS = [5, 10, 25, 35, 50, 75, 100]
+
+_BOTH = {"models": [POOLED, SPECIALIZED]}
+GRID_PRESETS: dict[str, dict[str, Any]] = {
+    "quick": _BOTH | {"seeds": PAPER_SEEDS[:1], "ood_levels": [0, 85, 100], "epochs": 10},
+    "laptop": _BOTH | {"seeds": PAPER_SEEDS[:3], "ood_levels": [0, 85, 100]},
+    "paper": _BOTH
+    | {
+        "seeds": PAPER_SEEDS,
+        "ood_levels": PAPER_LEVELS,
+        "sampling_percents": PAPER_PERCENTS,
+        "cells": "all",
+    },
+}
+# The smaller presets sample at the last few of these percentages that keep training sets small,
+SCALED_PERCENTS, MOST_SCALED_IMAGES = (1, 2, 5, 10, 25, 50, 100), 1500
+SCALED_PERCENT_COUNTS = {"quick": 2, "laptop": 3}
+# and on a large grid they hold out only a few cells.
+LARGEST_WHOLE_GRID = 12
+SCALED_CELL_COUNTS = {"quick": 3, "laptop": 10}
+
+Checked = TypeVar("Checked", bound=GridParameters)
+
+
+class GridStudy(Study[Checked]):
+    recipe: ClassVar[Recipe] = Recipe()
+    presets = GRID_PRESETS
+
+    @abstractmethod
+    def own_dataset(self, cache: PixelCache) -> Manifest:
+        """The study's dataset when no `data` is given."""
+
+    def source(self) -> Source:
+        chosen = self.parameters
+        columns = Columns(chosen.label_column, chosen.domain_column, chosen.patient_column)
+        return Source(chosen.data, columns)
+
+    def arrange(self, manifest: Manifest) -> Manifest:
+        """A study's own changes to the dataset, once its splits are settled."""
+        return manifest
+
+    def amounts(self) -> list[Amount]:
+        counts = self.manifest.counts
+        return sampled_amounts(self.sampling_percents, counts["train"], counts["validation"])
+
+    def make_design(self) -> Design:
+        manifest, chosen = self.manifest, self.parameters
+        return Design(
+            manifest,
+            chosen.models,
+            self.amounts(),
+            chosen.ood_levels,
+            self.held_cells(),
+            chosen.seeds,
+            pools=[tuple(range(len(manifest.domains)))],
+            views=manifest.domains * len(manifest.classes),
+        )
+
+    def held_cells(self) -> list[int]:
+        manifest, cells = self.manifest, self.parameters.cells
+        if isinstance(cells, list):
+            return sorted({self._cell_number(label, domain) for label, domain in cells})
+        if cells is None and np.prod(manifest.shape) > LARGEST_WHOLE_GRID:
+            return spread_cells(manifest, SCALED_CELL_COUNTS[self.parameters.preset])
+        return list(range(np.prod(manifest.shape)))
+
+    @cached_property
+    def sampling_percents(self) -> list[float]:
+        if self.parameters.sampling_percents:
+            return self.parameters.sampling_percents
+        images = self.manifest.counts["train"].sum()
+        fitting = sum(images * percent / 100 <= MOST_SCALED_IMAGES for percent in SCALED_PERCENTS)
+        count = SCALED_PERCENT_COUNTS[self.parameters.preset]
+        return list(SCALED_PERCENTS[: max(fitting, 2)][-count:])
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        cache = PixelCache(self.store, self.preprocessing)
+        manifest = open_dataset(self.source(), cache, self.own_dataset)
+        if len(manifest.domains) < 2:
+            raise InputError(
+                f"{manifest.name} has one domain only, {manifest.domains[0]!r}. "
+                "Pooling needs two or more."
+            )
+        manifest = handle_leaks(complete_splits(manifest), self.parameters.leaks == "drop")
+        if np.count_nonzero(manifest.counts["train"].sum(axis=1)) < 2:
+            raise InputError(
+                f"{manifest.name} is left with one class only, or none, to train on. "
+                + " ".join(manifest.notes)
+            )
+        return self.arrange(manifest)
+
+    @cached_property
+    def plan(self) -> Plan:
+        design = self.make_design()
+        model = ModelSpec((find_backbone(self.parameters.backbone),))
+        plan = make_plan(design, model, self.recipes)
+        if not plan.runs:
+            cause = "too few training images" if plan.too_small else "no test image in a held cell"
+            raise InputError(
+                f"There is nothing to train: {cause}. See sampling_percents and cells."
+            )
+        return plan
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        return self.plan.runs
+
+    def describe(self, key: str) -> str:
+        return self.plan.descriptions[key]
+
+    @property
+    def title(self) -> str:
+        """The dataset and the scale, which every figure carries."""
+        chosen, manifest = self.parameters, self.manifest
+        return (
+            f"{manifest.name}, {chosen.preset} preset: {plural(len(chosen.seeds), 'seed')}, "
+            f"{plural(chosen.epochs, 'epoch')}, {len(self.plan.design.held_cells)} of "
+            f"{np.prod(manifest.shape)} cells held out in turn"
+        )
+
+    def plan_notes(self) -> list[str]:
+        """The study's axes, and what of it cannot be trained or scored."""
+        plan, manifest = self.plan, self.manifest
+        design = plan.design
+
+        def names(cells: Any) -> str:
+            return listing([" / ".join(manifest.cell_names(cell)) for cell in cells], 12)
+
+        notes = [
+            f"Models: {listing(design.models)}.",
+            f"Amounts of data: {listing([str(amount) for amount in design.amounts], 7, '; ')}.",
+            f"OOD levels: {listing([str(level) for level in design.ood_levels])}.",
+        ]
+        if len(design.held_cells) < np.prod(manifest.shape):
+            notes.append(
+                f"Held out in turn: {names(design.held_cells)}. Set cells to 'all' for all."
+            )
+        if len(untested := np.flatnonzero(manifest.counts["test"] == 0)):
+            notes.append(
+                f"Not scored, for want of a test image: {plural(len(untested), 'cell')} "
+                f"({names(untested)})."
+            )
+        if small := sorted(
+            f"{model} on {' + '.join(manifest.domains[d] for d in domains)} at {amount}"
+            for model, amount, domains in plan.too_small
+        ):
+            notes.append(
+                f"Too few images to train at some or all levels, in {plural(len(small), 'case')}: "
+                f"{listing(small, 8, '; ')}. Models are compared on the cells that all can score."
+            )
+        if short := sorted({str(amount) for amount, _ in plan.ran_out}):
+            notes.append(
+                f"Upsampled specialists get fewer images than the pooled model at "
+                f"{listing(short, 8, '; ')}, where these cells run out: "
+                f"{names(sorted({cell for _, cell in plan.ran_out}))}."
+            )
+        return notes
+
+    def run(self, allow_failures: bool = False) -> GridResults:
+        """Train what the store lacks, score the grid and write its tables to `out`.
+
+        If a training fails, the scores and averages that need it are blank in those tables, and
+        `RunError` follows unless failures are allowed.
+        """
+        records, runs = self._train()
+        scores = score_grid(self.plan, self.store, records)
+        results = summarise(self.title, self.plan.design, scores, runs)
+        notes = [*self.manifest.notes, *self.plan_notes()]
+        self._write(results.tables(), {"dataset": self.manifest.name, "notes": notes})
+        if not allow_failures:
+            results.raise_failures()
+        return results
+
+    def save_model(self, folder: str | Path) -> Path:
+        """Save the pooled model of the most data, level 0 and the first seed, for stock timm."""
+        design = self.plan.design
+        most = max(design.amounts, key=lambda amount: amount.train.sum())
+        trials = (
+            self.plan.trials.get((POOLED, most, 0, design.seeds[0], c)) for c in design.held_cells
+        )
+        if not (parts := next(filter(None, trials), None)):
+            raise InputError(f"save_model needs {POOLED!r} among models and 0 among ood_levels.")
+        if not (run := best_on_validation(parts[0], self._records())):
+            raise RunError("The pooled model has not been trained. Call run() first.")
+        return self._export(run, Path(folder))
+
+    def _cell_number(self, label: str, domain: str) -> int:
+        manifest = self.manifest
+        for name, kind, valid in (
+            (label, "label", manifest.classes),
+            (domain, "domain", manifest.domains),
+        ):
+            if name not in valid:
+                raise InputError(f"cells: there is no {kind} {name!r}. {suggest(name, valid)}")
+        return manifest.classes.index(label) * len(manifest.domains) + manifest.domains.index(
+            domain
+        )

@@ -1,0 +1,133 @@
+"""Parameters as papermill delivers them, checked before anything is read or trained."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import platformdirs
+import yaml
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from medlib.data.grid import MODELS
+from medlib.errors import InputError, suggest
+
+PRESETS = ("quick", "laptop", "paper")
+
+
+def _as_list(value: Any) -> Any:
+    """`-p seeds '[1, 2]'` arrives as text, and `-p seeds 1` as a number."""
+    if isinstance(value, str):
+        try:
+            text = value if value.lstrip().startswith("[") else f"[{value}]"
+            return yaml.load(text, yaml.BaseLoader)
+        except yaml.YAMLError:
+            raise ValueError("expected a list, written like [a, b]") from None
+    return [value] if isinstance(value, int | float) else value
+
+
+def _as_cells(value: Any) -> Any:
+    cells = _as_list(value)
+    pairs = isinstance(cells, list | tuple) and all(
+        isinstance(cell, list | tuple) and len(cell) == 2 for cell in cells
+    )
+    if not (pairs and cells):
+        raise ValueError("expected 'all' or a list of pairs, written like [[label, domain]]")
+    return [tuple(map(str, cell)) for cell in cells]
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _as_path(value: Any) -> Path:
+    if isinstance(value, bool) or not isinstance(value, str | int | Path) or value == "":
+        raise ValueError("expected a path")
+    return Path(str(value)).expanduser().absolute()
+
+
+def one_of(*valid: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in valid:
+            raise ValueError(suggest(value, valid))
+        return value
+
+    return AfterValidator(check)
+
+
+def _distinct(order: Callable[[Any], list] = list) -> AfterValidator:
+    return AfterValidator(lambda values: order(dict.fromkeys(values)))
+
+
+Item = TypeVar("Item")
+Several = Annotated[list[Item], BeforeValidator(_as_list), Field(min_length=1), _distinct()]
+Ascending = Annotated[Several[Item], _distinct(sorted)]
+Whole = Annotated[int, BeforeValidator(_not_a_flag)]
+Number = Annotated[float, BeforeValidator(_not_a_flag), Field(allow_inf_nan=False)]
+Count = Annotated[Whole, Field(ge=1)]
+# Whole percentages stay whole in tables.
+_WHOLE_IF_POSSIBLE = AfterValidator(lambda number: int(number) if number.is_integer() else number)
+Location = Annotated[Path, BeforeValidator(_as_path)]
+
+
+class Parameters(BaseModel):
+    """What every study takes. Its preset and its recipe fill in those that have no default."""
+
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+
+    preset: Annotated[str, one_of(*PRESETS)] = "quick"
+    data: Location | None = None
+    label_column: str | None = None
+    domain_column: str | None = None
+    patient_column: str | None = None
+    out: Location
+    store: Location = Field(default_factory=lambda: platformdirs.user_cache_path("medlib"))
+    backbone: Annotated[str, BeforeValidator(str)] = "resnet18.tv_in1k"
+    seeds: Ascending[Annotated[Whole, Field(ge=0, lt=2**32)]]
+    epochs: Count
+    image_size: Annotated[Whole, Field(ge=8, le=1024)]
+    batch_size: Annotated[Whole, Field(ge=2)]
+    learning_rates: Ascending[Annotated[Number, Field(gt=0)]]
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    workers: Annotated[Count, Field(le=1024)] | None = None
+    leaks: Annotated[str, one_of("drop", "keep")] = "drop"
+    dry_run: bool = False
+
+    @classmethod
+    def check(cls, values: dict[str, Any]) -> Self:
+        """Raises one `InputError` that lists every problem."""
+        problems = [
+            f"{name}: there is no such parameter. {suggest(name, cls.model_fields)}"
+            for name in values
+            if name not in cls.model_fields
+        ]
+        try:
+            parameters = cls(**values)
+        except ValidationError as error:
+            problems += [
+                f"{problem['loc'][0]}: {problem['input']!r} is not valid. "
+                + _sentence(problem["msg"].removeprefix("Value error, "))
+                for problem in error.errors()
+            ]
+        if problems:
+            raise InputError("\n".join(problems))
+        return parameters
+
+
+class GridParameters(Parameters):
+    """None leaves `sampling_percents` and `cells` to the preset, which sizes them to the data."""
+
+    models: Several[Annotated[str, one_of(*MODELS)]]
+    ood_levels: Ascending[Annotated[Number, Field(ge=0, le=100), _WHOLE_IF_POSSIBLE]]
+    sampling_percents: (
+        Ascending[Annotated[Number, Field(gt=0, le=100), _WHOLE_IF_POSSIBLE]] | None
+    ) = None
+    cells: Annotated[
+        Literal["all"] | list[tuple[str, str]] | None,
+        BeforeValidator(lambda value: value if value == "all" else _as_cells(value)),
+    ] = None
+
+
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:] + ("" if text[-1] in ".?" else ".")

@@ -1,0 +1,44 @@
+"""The sweep's progress bar."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterable
+
+from tqdm import tqdm
+
+from medlib.spec import Run
+
+
+class Progress(contextlib.AbstractContextManager):
+    """One plain-text bar for the whole sweep. It counts images, since runs differ in length."""
+
+    def __init__(self, runs: Iterable[Run]) -> None:
+        self.left = {run.key: run.image_passes for run in runs}
+        self.run_count = len(self.left)
+        self.guard = threading.Lock()
+        self.bar = tqdm(
+            total=sum(self.left.values()),
+            desc=self._description(),
+            bar_format="{desc} {percentage:3.0f}%|{bar:20}| {elapsed} spent, {remaining} left",
+            smoothing=0,
+            miniters=0,
+            # A notebook or a log keeps every update.
+            mininterval=0.5 if sys.stderr.isatty() else 10,
+        )
+
+    def advance(self, run: Run, images: int) -> None:
+        with self.guard:
+            self.left[run.key] -= images
+            self.bar.update(images)
+
+    def finish(self, run: Run) -> None:
+        with self.guard:
+            self.bar.total -= self.left.pop(run.key)
+            self.bar.set_description_str(self._description(), refresh=False)
+
+    def __exit__(self, *exception: object) -> None:
+        self.bar.close()
+
+    def _description(self) -> str:
+        return f"{self.run_count - len(self.left):,}/{self.run_count:,} trainings"

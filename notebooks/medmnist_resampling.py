@@ -1,0 +1,91 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Is it only the imbalance?
+#
+# On Organ{A,C,S}MNIST, *Multi-domain improves out-of-distribution and data-limited scenarios for
+# medical image analysis* finds that specialised and multi-domain models have about the same ID
+# accuracy. But that dataset is lopsided: most images are axial, and the liver outnumbers every
+# other organ. Would the two models still match if every organ had as many images in every view?
+#
+# ```bash
+# papermill notebooks/medmnist_resampling.py result.ipynb --log-output -p preset paper
+# ```
+
+# %% tags=["parameters", "hide-input"]
+preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+data = None  # a folder of Organ{A,C,S}MNIST files, or a table; None downloads the files
+label_column = None
+domain_column = None
+patient_column = None
+train_per_cell = None  # the uniform distribution's cap: 600, or a small dataset's smallest cell
+validation_per_cell = None  # likewise, 95
+models = None  # from multi-domain, specialized and specialized-upsampled
+ood_levels = None  # the paper has level 0 only
+sampling_percents = None  # percentages of each distribution to use
+cells = None  # [[organ, view], ...] or all
+seeds = None
+epochs = None
+image_size = None
+batch_size = None
+learning_rates = None  # with several, validation chooses
+backbone = None  # a timm model, or a folder that holds one
+leaks = None  # drop or keep
+device = None  # auto, cpu, cuda or cuda:N
+workers = None
+out = None  # folder for figures and tables
+store = None  # folder for finished runs and caches
+dry_run = False  # show the plan and its cost, and train nothing
+
+# %%
+from medlib import studies
+from medlib.page import Page
+from medlib.report import curves, grids
+
+page = Page(studies.MedMNISTResampling, globals())
+
+# %% [markdown]
+# ## The data
+
+# %%
+page.dataset()
+page.figure("examples", grids.examples(page.study.manifest))
+page.figure("counts", grids.counts(page.study.manifest))
+
+# %% [markdown]
+# ## The plan and its cost
+#
+# The **uniform** distribution caps every cell at the same number of images. Both distributions are
+# then thinned by the sampling percentage, and no cell is held out.
+
+# %%
+page.figure("distributions", grids.largest_amounts(page.study.plan.design))
+page.plan()
+
+# %%
+page.train()
+
+# %% [markdown]
+# ## Does balance change the comparison? (Figure 9)
+#
+# The paper finds that it does not. Compare the gap between the two lines in each panel, not their
+# heights: at one percentage, the uniform distribution has fewer images.
+
+# %%
+page.result("figure_9", curves.accuracy_by_series)
+page.summary()
+
+# %% [markdown]
+# ## Departures from the paper
+#
+# - Today's OrganCMNIST has a cell of 595 training images, which stays just under the cap of 600.
+# - ID accuracy covers the same cells for both models, and sampling is per cell.
+
+# %% tags=["remove-cell"]
+page.finish()

@@ -1,0 +1,118 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Organs seen from three views
+#
+# A CT scan can be sliced axially, coronally or sagittally, and a kidney looks different each way.
+# If a model has hardly seen coronal kidneys, do the axial and sagittal ones help?
+#
+# This is the MedMNIST experiment of *Multi-domain improves out-of-distribution and data-limited
+# scenarios for medical image analysis*: 11 organs in 3 views from Organ{A,C,S}MNIST, one
+# **specialised** model for each view against one **multi-domain** model for all three.
+#
+# ```bash
+# papermill notebooks/medmnist_views.py result.ipynb --log-output -p preset paper -p dry_run true
+# ```
+
+# %% tags=["parameters", "hide-input"]
+preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+data = None  # a folder of Organ{A,C,S}MNIST files, or a table; None downloads the files
+label_column = None
+domain_column = None
+patient_column = None
+models = None  # from multi-domain, specialized and specialized-upsampled
+ood_levels = None  # percentages of the held-out cell to remove
+sampling_percents = None  # percentages of the training data to use
+cells = None  # [[organ, view], ...] to hold out in turn, or all
+seeds = None
+epochs = None
+image_size = None
+batch_size = None
+learning_rates = None  # with several, validation chooses
+backbone = None  # a timm model, or a folder that holds one
+leaks = None  # drop or keep
+device = None  # auto, cpu, cuda or cuda:N
+workers = None
+out = None  # folder for figures and tables
+store = None  # folder for finished runs and caches
+dry_run = False  # show the plan and its cost, and train nothing
+
+# %%
+from medlib import studies
+from medlib.page import Page
+from medlib.report import curves, grids
+
+page = Page(studies.MedMNISTViews, globals())
+
+# %% [markdown]
+# ## The data (Figures 1b and 2c)
+#
+# A *cell* is one organ in one view.
+
+# %%
+page.dataset()
+page.figure("figure_1b", grids.examples(page.study.manifest))
+page.figure("figure_2c", grids.counts(page.study.manifest))
+
+# %% [markdown]
+# ## The plan and its cost
+#
+# The **sampling percentage** thins all cells. The **OOD level** then removes that share of one
+# held-out cell from training and validation. **OOD accuracy** is the recall of that cell on the
+# whole test set, and **ID accuracy** the mean recall of the others.
+
+# %%
+page.plan()
+
+# %%
+page.train()
+
+# %% [markdown]
+# ## Can other views teach a missing organ? (Figure 7)
+#
+# The paper finds ID accuracy flat and alike for both models, and OOD accuracy falling for both,
+# with the models parting above level 75. A specialist must reach zero at level 100, so judge the
+# multi-domain model against chance as well.
+
+# %%
+page.result("figure_7", curves.auc_by_level)
+page.summary()
+page.result("held_out_recall", grids.held_out_recall)
+
+# %% [markdown]
+# ## Does more data close the gap? (Figures 8 and B.1)
+#
+# Lines that fall towards zero say that pooling only makes up for scarce data. Lines that stay high
+# say that it supplies something that more images of the same view cannot.
+
+# %%
+page.result("figure_8", curves.differences)
+page.result("figure_b1", curves.accuracy_by_amount)
+
+# %% [markdown]
+# ## View by view (Figures B.2 to B.4)
+#
+# Views with few images have the most to gain. Here ID accuracy covers the other organs of the
+# held-out cell's view only.
+
+# %%
+page.result("figure_b2", curves.auc_by_level, by_view=True)
+page.result("figure_b3", curves.differences, by_view=True)
+page.result("figure_b4", curves.accuracy_by_amount, by_view=True)
+
+# %% [markdown]
+# ## Departures from the paper
+#
+# - Sampling is per cell, so both models see the same images and small samples nest in large ones.
+# - ID accuracy covers the same cells for both models. The authors' code averages a specialist over
+#   its own view only, which is `id_same_domain` in `scores.csv`.
+# - The area under a curve is divided by its span, so that 100 is perfect.
+
+# %% tags=["remove-cell"]
+page.finish()

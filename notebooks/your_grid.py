@@ -1,0 +1,128 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Pool or specialise? The study on your images
+#
+# Your images come from several *domains*: views, scanners, hospitals or modalities. You can train
+# one **specialised** model for each domain, or one **multi-domain** model on all of them. Which
+# does better when data is scarce, and what happens to a class that one domain has barely seen?
+#
+# This page answers with the experiment of *Multi-domain improves out-of-distribution and
+# data-limited scenarios for medical image analysis*. To run it on your own table of images:
+#
+# ```bash
+# papermill notebooks/your_grid.py result.ipynb --log-output -p data my/labels.csv
+# ```
+
+# %% tags=["parameters", "hide-input"]
+preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+data = None  # a CSV table with path, label and domain; None is the built-in example
+label_column = None
+domain_column = None
+patient_column = None
+models = None  # from multi-domain, specialized and specialized-upsampled
+ood_levels = None  # percentages of the held-out cell to remove
+sampling_percents = None  # percentages of the training data to use
+cells = None  # [[label, domain], ...] to hold out in turn, or all
+seeds = None
+epochs = None
+image_size = None
+batch_size = None
+learning_rates = None  # with several, validation chooses
+backbone = None  # a timm model, or a folder that holds one
+leaks = None  # drop or keep
+device = None  # auto, cpu, cuda or cuda:N
+workers = None
+out = None  # folder for figures and tables
+store = None  # folder for finished runs and caches
+dry_run = False  # show the plan and its cost, and train nothing
+
+# %%
+from medlib import studies
+from medlib.page import Page
+from medlib.report import curves, grids
+
+page = Page(studies.YourGrid, globals())
+
+# %% [markdown]
+# ## The data
+#
+# Classes and domains form a grid. A *cell* is one class in one domain.
+
+# %%
+page.dataset()
+page.figure("examples", grids.examples(page.study.manifest))
+page.figure("counts", grids.counts(page.study.manifest))
+
+# %% [markdown]
+# ## The plan and its cost
+#
+# Two things vary. The **sampling percentage** thins every cell alike. The **OOD level** then
+# removes that share of one *held-out* cell from training and validation, so that at level 100 the
+# model has never seen this class in this domain. The test set is never thinned.
+#
+# Each model is scored twice: on the held-out cell (**OOD accuracy**, for out of distribution) and
+# on all the other cells (**ID accuracy**, for in distribution).
+
+# %%
+page.plan()
+
+# %%
+page.train()
+
+# %% [markdown]
+# ## Can other domains teach a missing class?
+#
+# At level 100 a specialist has seen no image of the class, so expect it to score zero. That makes
+# it an easy rival. The harder test for the multi-domain model is the dotted line of chance: it
+# clears that line only if it carries the class over from other domains.
+
+# %%
+page.result("auc_by_level", curves.auc_by_level)
+page.summary()
+
+# %% [markdown]
+# An average can hide cells that transfer well beside cells that do not transfer at all.
+
+# %%
+page.result("held_out_recall", grids.held_out_recall)
+
+# %% [markdown]
+# ## How much does the amount of data matter?
+#
+# A specialist trains on one domain's share of the images, so it should suffer most when there are
+# few. A band that includes zero means that this study cannot tell the two models apart.
+
+# %%
+page.result("differences", curves.differences)
+page.result("accuracy_by_amount", curves.accuracy_by_amount)
+
+# %% [markdown]
+# ## Domain by domain
+#
+# The same three figures, for the held-out cells of each domain. Here ID accuracy covers the other
+# classes of that domain only.
+
+# %% tags=["hide-output"]
+page.result("auc_by_level_by_domain", curves.auc_by_level, by_view=True)
+page.result("differences_by_domain", curves.differences, by_view=True)
+page.result("accuracy_by_amount_by_domain", curves.accuracy_by_amount, by_view=True)
+
+# %% [markdown]
+# ## Before you rely on this
+#
+# - Every model trains for the same number of epochs, so a specialist takes fewer optimiser steps.
+#   On small data, part of the multi-domain model's lead is simply more training.
+# - The `quick` preset has one seed and few images. It shows a direction; use `laptop` or `paper`
+#   for a result to quote.
+# - Sampling is per cell, and the area under a curve is scaled so that 100 is perfect. The book's
+#   page of departures from the paper gives the reasons.
+
+# %% tags=["remove-cell"]
+page.finish()
