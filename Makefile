@@ -1,0 +1,27 @@
+# With conda, pass VENV=$CONDA_PREFIX.
+VENV ?= .venv
+PYTHON ?= python3
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.medlib-installed
+
+.PHONY: book test install
+
+book: install
+	mkdir -p book/runs
+	$(BIN)/papermill notebooks/your_grid.py book/runs/your_grid.ipynb --log-output --no-progress-bar
+	$(BIN)/jupyter-book build book --config _config.yml -W -n --keep-going --all --quiet
+	@echo "Open book/_build/html/index.html"
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/python -m pytest
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable '.[book,test]'
+	touch $@

@@ -1,0 +1,22 @@
+title: medlib
+author: The medlib maintainers
+copyright: "2027"
+only_build_toc_files: true
+execute:
+  execute_notebooks: "off"  # papermill has run them
+sphinx:
+  config:
+    # Jupyter Book's own list, less the extensions that fetch scripts or go unused.
+    extensions:
+      - sphinx_togglebutton
+      - sphinx_copybutton
+      - myst_nb
+      - jupyter_book
+      - sphinx_comments
+      - sphinx_external_toc
+      - sphinx_design
+      - sphinx_book_theme
+    html_context: {default_mode: auto}
+    html_theme_options: {navbar_persistent: []}  # without it the phone menu does not open
+    myst_heading_anchors: 2
+    nb_merge_streams: true  # a progress bar then shows its last state only

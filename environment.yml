@@ -1,0 +1,11 @@
+# The compiled packages come from conda-forge. pyproject.toml is the list of dependencies.
+name: medlib
+channels:
+  - conda-forge
+dependencies:
+  - python=3.11
+  - pip
+  - pytorch>=2.11
+  - torchvision
+  - pip:
+      - --editable .[book,test]

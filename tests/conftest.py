@@ -1,0 +1,103 @@
+import functools
+import http.server
+import json
+import threading
+
+import pytest
+import timm
+import torch
+from hypothesis import settings
+from safetensors.torch import save_file
+
+from medlib.data.pixels import PixelCache
+from medlib.spec import Preprocessing
+from medlib.store import Store
+from medlib.studies import YourGrid
+from tests.helpers import ROOT, write_table
+
+settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def make_backbone(tmp_path_factory):
+    """Random weights in timm's folder format, so that no test needs the network."""
+
+    def make(architecture, **model_args):
+        folder = tmp_path_factory.mktemp(architecture)
+        torch.manual_seed(0)
+        network = timm.create_model(architecture, **model_args)
+        keep = "input_size", "fixed_input_size", "first_conv", "classifier", "mean", "std"
+        config = {
+            "architecture": architecture,
+            "num_classes": network.num_classes,
+            "model_args": model_args,
+            "pretrained_cfg": {name: network.pretrained_cfg[name] for name in keep},
+        }
+        (folder / "config.json").write_text(json.dumps(config))
+        save_file(network.state_dict(), folder / "model.safetensors")
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_resnet(make_backbone):
+    return make_backbone("resnet18", channels=(8, 8, 16, 16), layers=(1, 1, 1, 1))
+
+
+@pytest.fixture
+def table(tmp_path):
+    return write_table(tmp_path / "scans")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return PixelCache(Store(tmp_path / "store"), Preprocessing())
+
+
+@pytest.fixture
+def miniature(tmp_path, tiny_resnet):
+    """Parameters that make any study small and keep it inside `tmp_path`."""
+    return {
+        "backbone": str(tiny_resnet),
+        "store": str(tmp_path / "store"),
+        "out": str(tmp_path / "out"),
+        "epochs": 2,
+        "device": "cpu",
+    }
+
+
+@pytest.fixture
+def make_study(miniature, table):
+    small = {"data": table, "sampling_percents": [100], "ood_levels": [0, 100]}
+    return lambda **changes: YourGrid(**miniature | small | changes)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real public data, where a checkout has it beside it."""
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("no real data in ../shared/data")
+    return folder
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves `server.folder` at `server.url` on loopback, and lists its `requests`."""
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            served.requests.append(self.path)
+
+    folder = tmp_path / "served"
+    folder.mkdir()
+    handler = functools.partial(Handler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as served:
+        served.folder, served.requests = folder, []
+        served.url = f"http://127.0.0.1:{served.server_port}"
+        threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
+        yield served
+        served.shutdown()

@@ -1,0 +1,81 @@
+"""Invented datasets and results."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from medlib.data.manifest import Manifest
+from medlib.data.pixels import Pixels
+from medlib.store import Record
+
+ROOT = Path(__file__).parents[1]
+LABELS, DOMAINS = ("cyst", "mass", "normal"), ("axial", "coronal")
+
+
+def striped_image(label_number, rng, side=28):
+    """Noise with a bright band whose height tells the class."""
+    pixels = rng.integers(0, 120, (side, side), np.uint8)
+    band = side // 4
+    pixels[label_number % 4 * band :][:band] += 130
+    return pixels
+
+
+def grid_rows(train=12, test=4, labels=LABELS, domains=DOMAINS, sizes=None):
+    """`sizes[label, domain]` overrides (train, test) for one cell."""
+    return pd.DataFrame(
+        {"label": label, "domain": domain, "split": split}
+        for label in labels
+        for domain in domains
+        for split, count in zip(
+            ("train", "test"), (sizes or {}).get((label, domain), (train, test)), strict=True
+        )
+        for _ in range(count)
+    )
+
+
+def write_table(folder, rows=None):
+    """Draw an image for each row, and return the table's path."""
+    rows = grid_rows() if rows is None else rows
+    (folder / "images").mkdir(parents=True)
+    rng = np.random.default_rng(0)
+    paths = [f"images/{number}.png" for number in range(len(rows))]
+    for path, number in zip(paths, pd.factorize(rows.iloc[:, 0])[0], strict=True):
+        Image.fromarray(striped_image(number, rng)).save(folder / path)
+    rows.assign(path=paths).to_csv(folder / "labels.csv", index=False)
+    return folder / "labels.csv"
+
+
+def manifest_of(rows, digests=None):
+    """A manifest with no pixels behind it. Equal `digests` stand for identical images."""
+    digests = np.arange(len(rows)) if digests is None else digests
+    pairs = np.column_stack([digests, digests]).astype(np.uint64)
+    return Manifest.of("invented", rows.reset_index(drop=True), Pixels(Path(), pairs))
+
+
+def store_predictions(study, predict, validation_score=lambda run: 0.5, skip=()):
+    """Fill the store with `predict(run, targets)` in place of trainings."""
+    for key, run in study.runs.items():
+        if key not in skip:
+            predicted = predict(run, run.selection.test.examples().targets)
+            history = [{"loss": 1.0, "validation_score": validation_score(run)}]
+            logits = np.eye(len(run.selection.classes))[predicted]
+            study.store.save(key, logits, Record(history, 1, 1.0, 1, {"hardware": "none"}))
+
+
+def write_organs(folder, counts, suffix="", side=28):
+    """`counts[view letter][split]` is a list of each organ's images."""
+    folder.mkdir(exist_ok=True)
+    rng = np.random.default_rng(0)
+    for view, splits in counts.items():
+        arrays = {}
+        for split, sizes in splits.items():
+            labels = np.repeat(np.arange(len(sizes)), sizes).astype(np.uint8)
+            arrays[f"{split}_labels"] = labels[:, None]
+            arrays[f"{split}_images"] = rng.integers(0, 256, (len(labels), side, side), np.uint8)
+        np.savez(folder / f"organ{view}mnist{suffix}.npz", **arrays)
+    return folder
+
+
+SMALL_ORGANS = {view: {"train": [6] * 11, "val": [2] * 11, "test": [2] * 11} for view in "acs"}

@@ -1,0 +1,111 @@
+"""Each notebook through papermill, in miniature."""
+
+import json
+import subprocess
+import sys
+
+import nbformat
+import pandas as pd
+import papermill
+import pytest
+
+from medlib import studies
+from tests.helpers import ROOT, SMALL_ORGANS, grid_rows, write_organs, write_table
+
+STUDIES = [getattr(studies, name) for name in studies.__all__]
+
+
+@pytest.fixture
+def run(miniature, tmp_path):
+    """Returns the command's exit status, what the page says, and its HTML."""
+
+    def execute(name, *arguments, **parameters):
+        result = tmp_path / "result.ipynb"
+        command = [sys.executable, "-m", "papermill", f"notebooks/{name}.py", result]
+        command += ["-y", json.dumps(miniature | parameters, default=str), *arguments]
+        status = subprocess.run(command, cwd=ROOT, capture_output=True).returncode
+        outputs = [o for cell in nbformat.read(result, 4).cells for o in cell.get("outputs", [])]
+        text = (o.get("text") or o.get("evalue") or o.data["text/plain"] for o in outputs)
+        markup = (o.get("data", {}).get("text/html", "") for o in outputs)
+        return status, "\n".join(text), "\n".join(markup)
+
+    return execute
+
+
+def figures(folder):
+    names = {path.stem for path in folder.glob("*.png")}
+    assert names == {path.stem for path in folder.glob("*.pdf")}
+    return names
+
+
+@pytest.mark.parametrize("study", STUDIES)
+def test_a_notebook_offers_exactly_its_studys_parameters(study):
+    offered = papermill.inspect_notebook(str(ROOT / "notebooks" / f"{study.name}.py"))
+
+    assert set(offered) == set(study.parameter_type.model_fields)
+
+
+def test_your_grid_runs_on_awkward_labels_and_a_ragged_grid(run, tmp_path):
+    sizes = {("=cyst", "axial"): (0, 0), ("$x^$", "axial"): (1, 1)}
+    rows = grid_rows(labels=["=cyst", "$x^$", "<b>mass"], sizes=sizes)
+    data = write_table(tmp_path / "scans", rows.rename(columns={"domain": "view"}))
+    status, text, markup = run("your_grid", "-p", "domain_column", "view", data=data, seeds=[1, 2])
+
+    assert status == 0, text
+    assert "scans/labels.csv: 66 images" in text
+    assert "left" in text and "100%|" in text
+    assert "<b>" not in markup
+    assert len(figures(tmp_path / "out")) == 9
+    scores = pd.read_csv(tmp_path / "out/scores.csv")
+    assert " ".join(scores) == (
+        "model sampling_percent ood_level held_label held_domain seed "
+        "ood_accuracy id_accuracy id_same_domain"
+    )
+    assert len(scores) == 2 * 2 * 3 * 6 * 2
+
+
+def test_a_dry_run_names_the_built_in_example_and_trains_nothing(run, tmp_path):
+    status, text, _ = run("your_grid", "-p", "dry_run", "true")
+
+    assert status == 0, text
+    assert "No data was given" in text
+    assert "36 distinct trainings: 0 already stored" in text
+    assert "Estimated time" in text
+    assert not list(tmp_path.glob("store/runs/*"))
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["plan.csv"]
+
+
+def test_a_misspelt_parameter_fails_the_notebook(run):
+    status, text, _ = run("your_grid", "-p", "ood_level", "50")
+
+    assert status != 0
+    assert "ood_level: there is no such parameter. Did you mean 'ood_levels'?" in text
+
+
+def test_a_failed_training_fails_the_notebook_once_the_page_is_drawn(run, table, tmp_path):
+    status, text, _ = run("your_grid", data=table, ood_levels=[0], learning_rates=[1e-3, 1e30])
+
+    assert status != 0
+    assert "6 of 12 trainings failed" in text
+    assert "auc_by_level" in figures(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [("medmnist_views", "1b 2c 7 8 b1 b2 b3 b4"), ("medmnist_resampling", "9")],
+)
+def test_medmnist_notebooks_draw_the_papers_figures(run, tmp_path, name, numbers):
+    status, text, _ = run(name, data=write_organs(tmp_path / "organs", SMALL_ORGANS))
+
+    assert status == 0, text
+    assert figures(tmp_path / "out") >= {f"figure_{number}" for number in numbers.split()}
+
+
+def test_other_files_still_go_to_papermills_own_handler(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notebooks").mkdir()
+    source = f"{ROOT}/notebooks/./your_grid.py"
+    papermill.execute_notebook(source, "notebooks/a.ipynb", prepare_only=True)
+    papermill.execute_notebook("./notebooks/a.ipynb", "./b.ipynb", {"epochs": 3}, prepare_only=True)
+
+    assert "epochs = 3" in (tmp_path / "b.ipynb").read_text()

@@ -1,0 +1,178 @@
+"""Scores from invented predictions, against their definitions written out plainly."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.metrics import auc
+
+from medlib.report import bootstrap
+from medlib.report.grid_results import summarise
+from medlib.report.grid_scores import score_grid
+from medlib.report.tables import write_csv, write_latex
+from tests.helpers import grid_rows, store_predictions, write_table
+
+METRICS = ["ood_accuracy", "id_accuracy", "id_same_domain"]
+
+
+def guess(run, targets):
+    rng = np.random.default_rng(int(run.key[:8], 16))
+    return np.where(rng.random(len(targets)) < 0.6, targets, rng.integers(3, size=len(targets)))
+
+
+def results_of(study, predict=guess, **options):
+    store_predictions(study, predict, **options)
+    return study.run()
+
+
+def overall(table, **values):
+    rows = table[table.view == "(all)"]
+    return rows[(rows[list(values)] == pd.Series(values)).all(axis=1)]
+
+
+@pytest.fixture
+def study(make_study, tmp_path):
+    rows = grid_rows(test=5, sizes={("cyst", "axial"): (12, 30), ("mass", "coronal"): (12, 2)})
+    return make_study(
+        data=write_table(tmp_path / "uneven", rows),
+        seeds=[1, 2, 3],
+        sampling_percents=[25, 50, 100],
+    )
+
+
+def test_each_row_is_a_mean_of_cell_recalls(study):
+    scores = results_of(study).scores.set_index(
+        ["model", "sampling_percent", "ood_level", "seed", "held_label", "held_domain"]
+    )
+
+    assert len(scores) == 2 * 3 * 2 * 3 * 6
+    for (model, amount, level, seed, cell), parts in study.plan.trials.items():
+        images = pd.concat(
+            study.manifest.rows.loc[run.selection.test.indices()].assign(
+                predicted=np.array(study.manifest.classes)[study.store.predicted(run.key)]
+            )
+            for [run] in parts
+        )
+        recall = (images.label == images.predicted).groupby([images.label, images.domain]).mean()
+        held = study.manifest.cell_names(cell)
+        others = recall.drop(held)
+        expected = [recall[held], others.mean(), others[:, held[1]].mean()]
+        assert scores.loc[model, amount.x, level, seed, *held].tolist() == pytest.approx(expected)
+
+
+def test_averages_areas_and_differences_follow_from_the_rows(study):
+    results = results_of(study)
+    for view, metric in ("(all)", "id_accuracy"), ("(all)", "ood_accuracy"), ("axial", METRICS[2]):
+        rows = results.scores.query(
+            "ood_level == 100 and (held_domain == @view or @view == '(all)')"
+        )
+        by_seed = rows.groupby(["model", "sampling_percent", "seed"])[metric].mean().unstack()
+        lead = by_seed.loc["multi-domain"] - by_seed.loc["specialized"]
+        for curve, area, expected in (
+            (results.accuracy, results.auc, by_seed.loc["specialized"]),
+            (results.differences, results.auc_differences, lead),
+        ):
+            wanted = f"ood_level == 100 and model == 'specialized' and {view=} and {metric=}"
+            curve, area = (t.query(wanted.replace("='", " == '")) for t in (curve, area))
+            np.testing.assert_allclose(curve["mean"], expected.mean(axis=1), atol=1e-5)
+            np.testing.assert_allclose(curve["sd"], expected.std(axis=1), atol=1e-5)
+            assert area["mean"].item() == pytest.approx(
+                auc([25, 50, 100], expected.mean(axis=1)) / 75, abs=1e-5
+            )
+
+
+def test_perfect_models_score_one_with_no_doubt(study):
+    results = results_of(study, lambda run, targets: targets)
+
+    assert (results.auc[["mean", "low", "high"]] == 1).all(axis=None)
+
+
+def test_the_interval_is_paired(study):
+    """Two models that make the same mistakes do not differ, however uncertain each one is."""
+    results = results_of(study, lambda run, t: (t + run.selection.test.indices() % 2) % 3)
+
+    assert (results.auc.high - results.auc.low).min() > 0.1
+    assert (results.differences[["mean", "low", "high"]] == 0).all(axis=None)
+
+
+def test_seeds_that_disagree_widen_the_interval_and_cells_do_not_narrow_it(study):
+    results = results_of(study, lambda run, targets: (targets + (run.seed == 1)) % 3)
+
+    row = overall(results.auc, model="multi-domain", ood_level=0, metric="id_accuracy").iloc[0]
+    assert (row["mean"], row.low, row.high) == pytest.approx((2 / 3, 0, 1), abs=1e-4)
+
+
+@pytest.mark.parametrize("images_per_patient", [1, 10])
+def test_the_interval_is_the_binomial_one_over_patients(images_per_patient):
+    patients = np.arange(400).repeat(images_per_patient)
+    draws = bootstrap.image_weights(patients, np.zeros_like(patients)) @ (patients < 280)
+
+    expected = stats.binomtest(280, 400).proportion_ci(method="wilson")
+    assert draws[0] == pytest.approx(0.7, abs=1e-5)
+    assert bootstrap.interval(draws) == pytest.approx(expected, abs=0.006)
+
+
+def test_resampled_seeds_have_the_standard_error_of_their_mean():
+    values = np.array([0.2, 0.5, 0.6])
+
+    assert (bootstrap.seed_weights(3) @ values)[1:].std() == pytest.approx(stats.sem(values), 0.06)
+
+
+def test_validation_and_not_test_chooses_the_learning_rate(make_study):
+    results = results_of(
+        make_study(learning_rates=[1e-3, 1e-2]),
+        lambda run, targets: (targets + (run.recipe.learning_rate == 1e-2)) % 3,
+        validation_score=lambda run: run.recipe.learning_rate,
+    )
+
+    assert (results.scores[METRICS] == 0).all(axis=None)
+
+
+def test_a_failed_run_blanks_what_needs_it_and_nothing_else(study):
+    complete = results_of(study)
+    design = study.plan.design
+    [[failed]] = study.plan.trials["multi-domain", design.amounts[0], 100, 2, 0]
+    records = {key: study.store.record(key) for key in study.runs if key != failed.key}
+    results = summarise("", design, score_grid(study.plan, study.store, records), complete.runs)
+
+    assert results.scores[METRICS].isna().sum().tolist() == [1, 1, 1]
+    assert results.gaps.gap.tolist() == ["a training failed"]
+    blank = results.accuracy["mean"].isna()
+    needs_it = "model == 'multi-domain' and x == 25 and ood_level == 100 and view != 'coronal'"
+    assert blank.equals(results.accuracy.eval(needs_it))
+    pd.testing.assert_frame_equal(results.accuracy[~blank], complete.accuracy[~blank])
+    assert overall(results.auc_differences, ood_level=100)["mean"].isna().all()
+
+
+def test_empty_cells_and_tiny_domains_are_shown_apart_and_never_scored_as_zero(
+    make_study, tmp_path
+):
+    sizes = {("cyst", "axial"): (12, 0), ("mass", "axial"): (1, 1), ("normal", "axial"): (0, 3)}
+    sizes |= {("cyst", "pet"): (1, 2), ("mass", "pet"): (0, 2), ("normal", "pet"): (0, 0)}
+    rows = grid_rows(domains=["axial", "coronal", "pet"], sizes=sizes)
+    study = make_study(data=write_table(tmp_path / "ragged", rows))
+    pet = study.manifest.rows.domain.to_numpy() == "pet"
+    results = results_of(study, lambda run, t: (t + pet[run.selection.test.indices()]) % 3)
+
+    assert (results.accuracy.query("view != 'pet'")[["mean", "low"]] == 1).all(axis=None)
+    assert results.gap_counts().fillna(-1).to_numpy().tolist() == [
+        ["scored, but another model has too few images to train", "multi-domain", 4, PET, 0],
+        ["the cell has no test image", "multi-domain", 4, "cyst / axial, normal / pet", -1],
+        ["the cell has no test image", "specialized", 4, "cyst / axial, normal / pet", -1],
+        ["too few images to train", "specialized", 4, PET, -1],
+    ]
+    assert "specialized on pet" in study.plan_notes()[-1]
+
+
+PET = "cyst / pet, mass / pet"
+
+
+def test_labels_stay_text_in_spreadsheets_and_latex(tmp_path):
+    table = pd.DataFrame({"label": ["=1+1", "@cmd", "-1", "ER+", "[5%_$"], "score": -0.5})
+    write_csv(table, tmp_path / "t.csv")
+    write_latex(table, tmp_path / "t.tex")
+
+    written = pd.read_csv(tmp_path / "t.csv")
+    assert written.label.tolist() == ["'=1+1", "'@cmd", "-1", "ER+", "[5%_$"]
+    assert (written.score == -0.5).all()
+    assert r"{}[5\%\_\$" in (tmp_path / "t.tex").read_text()

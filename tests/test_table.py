@@ -1,0 +1,107 @@
+import pandas as pd
+import pytest
+
+from medlib.data.table import Columns, read_table
+from medlib.errors import InputError
+from tests.helpers import grid_rows, write_table
+
+
+def read(path, cache, **columns):
+    return read_table(path, Columns(**columns), cache)
+
+
+def rewrite(path, change):
+    path.write_bytes(change(path.read_text(encoding="utf-8")).encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace(",", ";"),
+        lambda text: text.replace(",", "\t"),
+        lambda text: text.replace(",", " , "),
+        lambda text: text.replace("/", "\\"),
+        lambda text: text.replace("\n", "\n,,,\n\n"),
+        lambda text: text.replace("\n", ",,\n"),
+        lambda text: "Scans, 2026\n\n" + text,
+        lambda text: text.replace("label,domain,split,path", '"Label","DOMAIN",Split ,Path'),
+        lambda text: text.replace("train", "Training").replace("test", " TEST"),
+    ],
+)
+def test_a_table_as_people_save_it_reads_as_the_clean_one(table, cache, change):
+    clean = read(table, cache).rows
+
+    pd.testing.assert_frame_equal(read(rewrite(table, change), cache).rows, clean)
+
+
+def test_values_stay_text(tmp_path, cache):
+    rows = grid_rows(1, 1, labels=["007", "7", "NA"], domains=["None", "œil, droit"])
+    manifest = read(write_table(tmp_path / "d", rows.assign(patient="01")), cache)
+
+    assert manifest.classes == ("007", "7", "NA")
+    assert manifest.domains == ("None", "œil, droit")
+    assert set(manifest.rows.patient) == {"01"}
+
+
+def test_columns_can_have_other_names(tmp_path, cache):
+    rows = grid_rows(1, 1).assign(case="a").rename(columns={"label": "organ", "domain": "view"})
+    path = write_table(tmp_path / "d", rows)
+    manifest = read(path, cache, label="organ", domain="view", patient="case")
+
+    assert (manifest.shape, set(manifest.rows.patient)) == ((3, 2), {"a"})
+
+
+def test_a_patient_id_column_is_not_overlooked(tmp_path, cache):
+    path = write_table(tmp_path / "d", grid_rows(1, 1).assign(**{"Patient ID": "a"}))
+
+    assert set(read(path, cache).rows.patient) == {"a"}
+
+
+def test_blank_domains_are_left_out_and_counted(table, cache):
+    manifest = read(rewrite(table, lambda text: text.replace("axial", "", 3)), cache)
+
+    assert len(manifest.rows) == 93
+    assert "3 images whose domain is blank" in manifest.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("images/1.png", "images/gone.png", "not found:\n  labels.csv, row 3: images/gone.png"),
+        ("images/1.png", "", "path is blank in row 3"),
+        ("images/1.png", "images/1,2.png", "row 3: more cells than headers"),
+        ("domain", "view", "no column 'domain'.*label, view, split, path.*domain_column"),
+        ("domain", "Label", "2 columns named 'label'"),
+        ("path", "file", "no header row with a 'path' column"),
+        ("cyst", "", "label is blank in row 2"),
+        ("cyst", "Cyst", r"'Cyst' \(row 2\) and 'cyst' \(row 3\)"),
+        ("train", "trian", "row 2: 'trian' is not a split. Did you mean 'train'"),
+        ("train", "", "row 2: '' is not a split"),
+    ],
+)
+def test_a_bad_table_is_refused_with_the_cause(table, cache, old, new, message):
+    with pytest.raises(InputError, match=message):
+        read(rewrite(table, lambda text: text.replace(old, new, 1)), cache)
+
+
+def test_one_class_is_refused(tmp_path, cache):
+    with pytest.raises(InputError, match="one class only, 'cyst'"):
+        read(write_table(tmp_path / "d", grid_rows(1, 1, labels=["cyst"])), cache)
+
+
+def test_another_encoding_is_refused_with_the_fix(table, cache):
+    table.write_bytes(table.read_text().replace("cyst", "kyste é").encode("cp1252"))
+
+    with pytest.raises(InputError, match="Save it as 'CSV UTF-8'"):
+        read(table, cache)
+
+
+def test_unreadable_images_are_listed_together(table, cache):
+    (table.parent / "images/0.png").write_text("not pixels")
+    cut = table.parent / "images/5.png"
+    cut.write_bytes(cut.read_bytes()[:200])
+
+    with pytest.raises(InputError, match=r"(?s)2 images could not be read.*row 2.*row 7"):
+        read(table, cache)

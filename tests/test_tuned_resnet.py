@@ -1,0 +1,87 @@
+"""The tuned ResNet is stock timm's, to rounding."""
+
+import copy
+
+import pytest
+import timm
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+from medlib.models.classifier import TunedResNet
+from medlib.models.small_maps import SmallMapConv
+
+NARROW = {"channels": (8, 8, 16, 16), "layers": (1, 1, 2, 2)}
+
+
+def twins(architecture, size, dtype, **arguments):
+    torch.manual_seed(0)
+    # timm starts each block's last norm at zero, which would hide the block's convolutions.
+    stock = timm.create_model(architecture, num_classes=3, zero_init_last=False, **arguments)
+    stock.to(dtype)
+    return stock, TunedResNet(copy.deepcopy(stock), size)
+
+
+def stock_gradients(tuned):
+    gradients = {name: weight.grad for name, weight in tuned.network.named_parameters()}
+    for name, module in tuned.network.named_modules():
+        if isinstance(module, SmallMapConv):
+            gradients[f"{name}.weight"] = module.as_kernel(module.weight.grad, 0)
+    return gradients
+
+
+@pytest.mark.parametrize(
+    ("architecture", "size", "channels", "arguments"),
+    [
+        ("resnet18", 32, 1, {}),
+        ("resnet18", 32, 3, NARROW),
+        ("resnet18", 40, 1, NARROW),
+        ("resnet18", 64, 3, NARROW),
+        ("resnet18", 96, 1, NARROW),
+        ("resnet18d", 32, 1, NARROW),
+        ("resnet50", 32, 3, NARROW),
+    ],
+)
+def test_logits_gradients_and_weights_match_through_training(
+    architecture, size, channels, arguments
+):
+    stock, tuned = twins(architecture, size, torch.float64, **arguments)
+    # A large decay, so that dead taps that failed to decay would be far off.
+    optimizers = [
+        torch.optim.AdamW(model.parameters(), weight_decay=20, fused=model is tuned)
+        for model in (stock, tuned)
+    ]
+    for rate in 1e-3, 1e-3, 3e-3, 1e-4:
+        images = torch.rand(6, channels, size, size, dtype=torch.float64)
+        logits = stock(images.expand(-1, 3, -1, -1)), tuned(images)
+        assert_close(*logits, rtol=0, atol=1e-7)
+        for output, optimizer in zip(logits, optimizers, strict=True):
+            optimizer.zero_grad()
+            functional.cross_entropy(output, torch.arange(6) % 3).backward()
+            optimizer.param_groups[0]["lr"] = rate
+        expected = {name: weight.grad for name, weight in stock.named_parameters()}
+        assert_close(stock_gradients(tuned), expected, rtol=1e-6, atol=1e-7)
+        for optimizer in optimizers:
+            optimizer.step()
+
+    assert tuned.dead_tap_scale < 0.92
+    assert_close(dict(tuned.stock_state()), dict(stock.state_dict()), rtol=0, atol=1e-7)
+
+
+def test_float32_takes_another_matrix_product_to_the_same_values():
+    stock, tuned = twins("resnet18", 32, torch.float32, **NARROW)
+    images = torch.rand(32, 3, 32, 32)
+    logits = stock(images), tuned(images)
+    for output in logits:
+        output.square().mean().backward()
+
+    assert_close(*logits, rtol=0, atol=1e-4)
+    expected = {name: weight.grad for name, weight in stock.named_parameters()}
+    assert_close(stock_gradients(tuned), expected, rtol=1e-2, atol=1e-4)
+
+
+def test_resnet18_at_32_px_trains_4_of_its_11_million_weights():
+    _, tuned = twins("resnet18", 32, torch.float32)
+
+    assert round(tuned.trainable_params / 1e6, 1) == 11.2
+    assert round(sum(weight.numel() for weight in tuned.parameters()) / 1e6, 1) == 4.2
