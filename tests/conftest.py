@@ -43,7 +43,8 @@ def make_backbone(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_resnet(make_backbone):
-    return make_backbone("resnet18", channels=(8, 8, 16, 16), layers=(1, 1, 1, 1))
+    # No narrower: oneDNN crashes on a strided 1x1 convolution of 8 channels-last maps.
+    return make_backbone("resnet18", channels=(16, 16, 16, 16), layers=(1, 1, 1, 1))
 
 
 @pytest.fixture

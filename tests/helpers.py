@@ -1,5 +1,7 @@
 """Invented datasets and results."""
 
+import gzip
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -79,3 +81,53 @@ def write_organs(folder, counts, suffix="", side=28):
 
 
 SMALL_ORGANS = {view: {"train": [6] * 11, "val": [2] * 11, "test": [2] * 11} for view in "acs"}
+
+
+def write_mnist(folder, train=16, test=3):
+    """Noise in MNIST's four gzipped IDX files, with so many of each digit."""
+    folder.mkdir(exist_ok=True)
+    rng = np.random.default_rng(0)
+    for part, count in ("train", train), ("t10k", test):
+        images = rng.integers(0, 256, (10 * count, 28, 28), np.uint8)
+        labels = np.tile(np.arange(10, dtype=np.uint8), count)
+        for kind, array in ("images", images), ("labels", labels):
+            header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+            path = folder / f"{part}-{kind}-idx{array.ndim}-ubyte.gz"
+            path.write_bytes(gzip.compress(header + array.tobytes()))
+    return folder
+
+
+CAPTION_LAYOUTS = {
+    "ImageCLEFmedical Caption 2022": (
+        "0a1b-2c_ImageCLEFmedCaption_2022_concept_detection_{}.csv", "ID\tcuis", "{}"
+    ),
+    "ImageCLEFmedical Caption 2023": (
+        "ImageCLEFmedical_Caption_2023_concept_detection_{}_labels.csv", "ID\tcuis", "{}_images"
+    ),
+    "ROCOv2": ("{}_concepts.csv", "ID,CUIs", "{0}_images/{0}"),
+}  # fmt: skip
+PELVIS, STOMACH, STOMACH_TOO, LIVER = "C0030797", "C0038351", "C3714551", "C0023884"
+CT, XRAY, PET = "C0040405", "C1306645", "C0032743"
+
+
+def write_captions(folder, release):
+    """A split has 8 images in each of four cells, 1 of PET in training, and 4 to leave out."""
+    pattern, header, image_folder = CAPTION_LAYOUTS[release]
+    rng = np.random.default_rng(0)
+    kept = [
+        [PELVIS, CT],
+        [XRAY, LIVER, PELVIS],
+        [CT, STOMACH, STOMACH_TOO],
+        [STOMACH_TOO, XRAY],
+    ] * 8
+    left_out = [[CT, LIVER], [PELVIS], [PELVIS, STOMACH, CT], [PELVIS, CT, PET]]
+    for split in ("train", "valid", "test")[: 2 + (release == "ROCOv2")]:
+        images = folder / image_folder.format(split)
+        images.mkdir(parents=True)
+        lines = [header]
+        for number, cuis in enumerate(kept + left_out + [[PET, PELVIS]] * (split == "train")):
+            pixels = striped_image(PELVIS in cuis, rng, 48)[:, :40]
+            Image.fromarray(pixels).save(images / f"{split}_{number}.jpg")
+            lines.append(f"{split}_{number}{header[2]}{';'.join(cuis)}")
+        (folder / pattern.format(split)).write_text("\n".join(lines))
+    return folder

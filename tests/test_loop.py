@@ -31,7 +31,7 @@ def first(examples, count):
 
 
 def test_predicts_as_the_plain_loop_does(make_job):
-    job = make_job(epochs=7, batch_size=32, learning_rates=[2e-3])
+    job = make_job(epochs=7, batch_size=12, learning_rates=[2e-3])
     logits, record = loop.train(job, CPU)
     expected, _ = plain_loop.train(job, torch.get_num_threads())
 
@@ -51,7 +51,7 @@ def test_rate_falls_tenfold_every_five_epochs(make_job):
 
 
 def test_keeps_the_first_epoch_with_the_best_validation_score(make_job, monkeypatch):
-    scores = iter([0.2, 0.9, 0.9, 0.5] + [0.2, 0.9])
+    scores = iter([0.2, 0.9, 0.9, 0.5, 0.2, 0.9])
     monkeypatch.setattr(loop, "balanced_accuracy", lambda logits, targets: next(scores))
     logits, record = loop.train(make_job(epochs=4), CPU)
     stopped_there, _ = loop.train(make_job(epochs=2), CPU)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import nbformat
 import pandas as pd
@@ -10,7 +11,15 @@ import papermill
 import pytest
 
 from medlib import studies
-from tests.helpers import ROOT, SMALL_ORGANS, grid_rows, write_organs, write_table
+from tests.helpers import (
+    ROOT,
+    SMALL_ORGANS,
+    grid_rows,
+    write_captions,
+    write_mnist,
+    write_organs,
+    write_table,
+)
 
 STUDIES = [getattr(studies, name) for name in studies.__all__]
 
@@ -91,11 +100,17 @@ def test_a_failed_training_fails_the_notebook_once_the_page_is_drawn(run, table,
 
 
 @pytest.mark.parametrize(
-    ("name", "numbers"),
-    [("medmnist_views", "1b 2c 7 8 b1 b2 b3 b4"), ("medmnist_resampling", "9")],
+    ("name", "write", "parameters", "numbers"),
+    [
+        ("medmnist_views", partial(write_organs, counts=SMALL_ORGANS), {}, "1b 2c 7 8 b1 b2 b3 b4"),
+        ("medmnist_resampling", partial(write_organs, counts=SMALL_ORGANS), {}, "9"),
+        ("polymnist", write_mnist, {"sampling_percents": [50, 100]}, "1a 2a 2b 3 4 5 a1 a2"),
+        ("polymnist_control", write_mnist, {"sampling_percents": [100]}, "6"),
+        ("imageclef", partial(write_captions, release="ROCOv2"), {}, "1c 2d 10 11 c1"),
+    ],
 )
-def test_medmnist_notebooks_draw_the_papers_figures(run, tmp_path, name, numbers):
-    status, text, _ = run(name, data=write_organs(tmp_path / "organs", SMALL_ORGANS))
+def test_notebooks_draw_the_papers_figures(run, tmp_path, name, write, parameters, numbers):
+    status, text, _ = run(name, data=write(tmp_path / "data"), epochs=1, **parameters)
 
     assert status == 0, text
     assert figures(tmp_path / "out") >= {f"figure_{number}" for number in numbers.split()}

@@ -26,8 +26,7 @@ def results_of(study, predict=guess, **options):
 
 
 def overall(table, **values):
-    rows = table[table.view == "(all)"]
-    return rows[(rows[list(values)] == pd.Series(values)).all(axis=1)]
+    return table.merge(pd.DataFrame([{"view": "(all)"} | values]))
 
 
 @pytest.fixture
@@ -63,17 +62,16 @@ def test_each_row_is_a_mean_of_cell_recalls(study):
 def test_averages_areas_and_differences_follow_from_the_rows(study):
     results = results_of(study)
     for view, metric in ("(all)", "id_accuracy"), ("(all)", "ood_accuracy"), ("axial", METRICS[2]):
-        rows = results.scores.query(
-            "ood_level == 100 and (held_domain == @view or @view == '(all)')"
-        )
+        rows = results.scores.query("ood_level == 100")
+        rows = rows if view == "(all)" else rows[rows.held_domain == view]
         by_seed = rows.groupby(["model", "sampling_percent", "seed"])[metric].mean().unstack()
         lead = by_seed.loc["multi-domain"] - by_seed.loc["specialized"]
         for curve, area, expected in (
             (results.accuracy, results.auc, by_seed.loc["specialized"]),
             (results.differences, results.auc_differences, lead),
         ):
-            wanted = f"ood_level == 100 and model == 'specialized' and {view=} and {metric=}"
-            curve, area = (t.query(wanted.replace("='", " == '")) for t in (curve, area))
+            wanted = {"ood_level": 100, "model": "specialized", "view": view, "metric": metric}
+            curve, area = (overall(table, **wanted) for table in (curve, area))
             np.testing.assert_allclose(curve["mean"], expected.mean(axis=1), atol=1e-5)
             np.testing.assert_allclose(curve["sd"], expected.std(axis=1), atol=1e-5)
             assert area["mean"].item() == pytest.approx(

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from medlib.models.classifier import TunedResNet
 from medlib.models.small_maps import SmallMapConv
+from medlib.train.processor import fast_products
 
 NARROW = {"channels": (8, 8, 16, 16), "layers": (1, 1, 2, 2)}
 
@@ -68,16 +69,13 @@ def test_logits_gradients_and_weights_match_through_training(
     assert_close(dict(tuned.stock_state()), dict(stock.state_dict()), rtol=0, atol=1e-7)
 
 
-def test_float32_takes_another_matrix_product_to_the_same_values():
-    stock, tuned = twins("resnet18", 32, torch.float32, **NARROW)
-    images = torch.rand(32, 3, 32, 32)
-    logits = stock(images), tuned(images)
-    for output in logits:
-        output.square().mean().backward()
+def test_float32_logits_are_as_exact_as_float32_allows():
+    stock, tuned = twins("resnet18", 32, torch.float32)
+    images = torch.rand(128, 3, 32, 32)
+    with torch.no_grad(), fast_products():
+        logits = tuned(images)
 
-    assert_close(*logits, rtol=0, atol=1e-4)
-    expected = {name: weight.grad for name, weight in stock.named_parameters()}
-    assert_close(stock_gradients(tuned), expected, rtol=1e-2, atol=1e-4)
+    assert_close(logits.double(), stock.double()(images.double()), rtol=0, atol=1e-4)
 
 
 def test_resnet18_at_32_px_trains_4_of_its_11_million_weights():

@@ -1,5 +1,6 @@
 """The one data model: a validated table of images."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from medlib.data.pixels import Pixels
-from medlib.errors import InputError
+from medlib.errors import InputError, plural, suggest
 
 SPLITS = ("train", "validation", "test")
 
@@ -19,13 +20,15 @@ class Manifest:
 
     `rows` has `label` and `domain` (categorical), `patient` and `split` (blank when unknown),
     `position` (in the array at `pixels`) and the two halves of a pixel digest. `notes` tell the
-    reader what was left out or made up.
+    reader what was left out or made up. Each label is a class of its own, unless `merged_classes`
+    names a class for each.
     """
 
     name: str
     rows: pd.DataFrame
     pixels: Path
     notes: tuple[str, ...] = ()
+    merged_classes: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -37,26 +40,31 @@ class Manifest:
             digest=pixels.digests[:, 0],
             digest_rest=pixels.digests[:, 1],
         )
-        return cls(name, rows, pixels.path, notes).regrouped(rows.label, rows.domain)
+        return cls(name, _in_order(name, rows), pixels.path, notes)
 
-    def regrouped(self, labels: pd.Series, domains: pd.Series) -> "Manifest":
-        """The same images under other labels and domains."""
-        rows = self.rows.assign(
-            label=pd.Categorical(labels.astype(str)), domain=pd.Categorical(domains.astype(str))
-        )
-        if rows.label.nunique() < 2:
-            found = f"one class only, {rows.label.iloc[0]!r}" if len(rows) else "no images"
-            raise InputError(f"{self.name} has {found}. A classifier needs two classes or more.")
-        order = ["digest", "label", "domain", "split", "patient"]
-        return replace(self, rows=rows.sort_values(order, ignore_index=True))
+    def narrowed(self, labels: Sequence[str], domains: Sequence[str]) -> "Manifest":
+        """Only these labels and domains. Where none are listed, all stay."""
+        if not labels and not domains:
+            return self
+        for chosen, valid in (labels, self.labels), (domains, self.domains):
+            if unknown := [name for name in chosen if name not in valid]:
+                raise InputError(f"{self.name} has no {unknown[0]!r}. {suggest(unknown[0], valid)}")
+        rows = self.rows
+        kept = rows.label.isin(labels or self.labels) & rows.domain.isin(domains or self.domains)
+        note = f"Left out: {plural((~kept).sum(), 'image')} of other classes or domains."
+        return self.with_rows(_in_order(self.name, rows[kept]), note)
 
     def with_rows(self, rows: pd.DataFrame, *notes: str) -> "Manifest":
         """Some of the rows, or the rows with other splits, and the notes that say so."""
         return replace(self, rows=rows.reset_index(drop=True), notes=self.notes + notes)
 
     @cached_property
-    def classes(self) -> tuple[str, ...]:
+    def labels(self) -> tuple[str, ...]:
         return tuple(self.rows.label.cat.categories)
+
+    @cached_property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(sorted(set(self.merged_classes or self.labels)))
 
     @cached_property
     def domains(self) -> tuple[str, ...]:
@@ -64,20 +72,22 @@ class Manifest:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The grid: classes by domains. Its cells are numbered row by row."""
-        return len(self.classes), len(self.domains)
+        """The grid: labels by domains. Its cells are numbered row by row."""
+        return len(self.labels), len(self.domains)
 
     @cached_property
     def targets(self) -> np.ndarray:
-        return self.rows.label.cat.codes.to_numpy(np.int64)
+        numbers = [self.classes.index(name) for name in self.merged_classes or self.labels]
+        return np.array(numbers)[self.rows.label.cat.codes]
 
     @cached_property
     def cells(self) -> np.ndarray:
-        return self.targets * len(self.domains) + self.rows.domain.cat.codes.to_numpy(np.int64)
+        codes = self.rows.label.cat.codes, self.rows.domain.cat.codes
+        return np.ravel_multi_index(codes, self.shape)
 
     def cell_names(self, cell: int) -> tuple[str, str]:
         label, domain = divmod(cell, len(self.domains))
-        return self.classes[label], self.domains[domain]
+        return self.labels[label], self.domains[domain]
 
     @cached_property
     def split_rows(self) -> dict[str, np.ndarray]:
@@ -98,3 +108,12 @@ class Manifest:
         units = self.rows.digest.to_numpy(copy=True)
         units[named] = pd.util.hash_array(self.rows.patient[named].to_numpy(object))
         return units
+
+
+def _in_order(name: str, rows: pd.DataFrame) -> pd.DataFrame:
+    rows = rows.astype({"label": str, "domain": str})
+    if rows.label.nunique() < 2:
+        found = f"one class only, {rows.label.iloc[0]!r}" if len(rows) else "no images"
+        raise InputError(f"{name} has {found}. A classifier needs two classes or more.")
+    rows = rows.astype({"label": "category", "domain": "category"})
+    return rows.sort_values(["digest", "label", "domain", "split", "patient"], ignore_index=True)

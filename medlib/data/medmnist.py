@@ -15,6 +15,7 @@ from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache, stamps
 from medlib.errors import InputError
 
+ORGANS_NAME = "Organ{A,C,S}MNIST"
 ORGAN_VIEWS = {"organamnist": "axial", "organcmnist": "coronal", "organsmnist": "sagittal"}
 SIZES = (28, 64, 128, 224)
 SPLITS = {"train": "train", "val": "validation", "test": "test"}
@@ -39,7 +40,7 @@ def holds_organs(folder: Path) -> bool:
 
 
 def read_organs(folder: Path | None, cache: PixelCache) -> Manifest:
-    return read_medmnist("Organ{A,C,S}MNIST", ORGAN_VIEWS, folder, cache)
+    return read_medmnist(ORGANS_NAME, ORGAN_VIEWS, folder, cache)
 
 
 def read_medmnist(

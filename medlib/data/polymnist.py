@@ -1,21 +1,24 @@
 """PolyMNIST (Sutter et al., 2021): MNIST digits inverted into a photograph for each modality."""
 
 import hashlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
 
 from medlib.data.decode import read_image
 from medlib.data.manifest import Manifest
-from medlib.data.mnist import SIDE, Digits, shipped_digits
+from medlib.data.mnist import SIDE, Digits, read_digits, shipped_digits
 from medlib.data.pixels import PixelCache
 from medlib.data.splits import VALIDATION_FRACTION
+from medlib.errors import InputError, listing, plural
 
-# Inside scikit-image, all in the public domain or under CC0.
+# Inside scikit-image, which lists none of them as under copyright.
 PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "ihc.png")
 POOL_PER_CELL, TEST_PER_CELL = 5000, 891
 INK_THRESHOLD = 128
@@ -27,6 +30,17 @@ def built_in(cache: PixelCache) -> Manifest:
         "on five photographs from scikit-image. It is a stand-in, not medical data."
     )
     return generate("Built-in PolyMNIST", shipped_digits(), shipped_photographs(), cache, note)
+
+
+def from_mnist(
+    folder: Path | None, backgrounds: Sequence[Path] | None, cache: PixelCache
+) -> Manifest:
+    photographs = _photographs(backgrounds) if backgrounds else shipped_photographs()
+    if len(photographs) < 2:
+        raise InputError("backgrounds: give two images or more, one for each modality.")
+    origin = "your own" if backgrounds else "scikit-image's, not the original release's"
+    note = f"Generated from MNIST on {plural(len(photographs), 'photograph')}: {origin}."
+    return generate("PolyMNIST", read_digits(folder, cache.store), photographs, cache, note)
 
 
 def shipped_photographs() -> list[np.ndarray]:
@@ -68,3 +82,47 @@ def _split_handwritings(digits: Digits) -> pd.DataFrame:
         split=np.select([rows.is_test, validates], ["test", "validation"], "train"),
         patient=rows.index.astype(str),
     )
+
+
+def _photographs(paths: Sequence[Path]) -> list[np.ndarray]:
+    """A folder stands for the images in it, in order of name."""
+    suffixes = Image.registered_extensions()
+    photographs = []
+    for given in paths:
+        inside = sorted(p for p in given.glob("[!.]*") if p.suffix.lower() in suffixes)
+        for path in inside or [given]:
+            try:
+                photographs.append(read_image(path))
+            except (OSError, ValueError) as error:
+                raise InputError(f"backgrounds: {path} is no readable image ({error}).") from None
+            if min(photographs[-1].shape[:2]) < SIDE:
+                raise InputError(f"backgrounds: {path} is under {SIDE} px on one side.")
+    return photographs
+
+
+def release_root(folder: Path) -> Path | None:
+    """The folder that holds `train/m0`, if this one or its `MMNIST` does."""
+    return next(
+        (root for root in (folder, folder / "MMNIST") if (root / "train/m0").is_dir()), None
+    )
+
+
+def read_release(root: Path, cache: PixelCache) -> Manifest:
+    """The authors' layout: `{train,test}/m{0..4}/{number}.{digit}.png`."""
+    paths = sorted(
+        (path for split in ("train", "test") for path in root.glob(f"{split}/m[0-9]*/[!.]*.png")),
+        key=str,
+    )
+    if odd := [str(path) for path in paths if not re.fullmatch(r"\d+\.\d", path.stem)]:
+        raise InputError(f"Not named like 12.7.png, for image 12 of digit 7: {listing(odd)}.")
+    if not paths:
+        raise InputError(f"{root / 'train' / 'm0'} holds no PNG image.")
+    rows = pd.DataFrame(
+        [(path.stem[-1], *path.parts[-3:-1]) for path in paths],
+        columns=["label", "split", "domain"],
+    )
+    note = (
+        "The release repeats each handwriting in every modality without saying where, so one may "
+        "be in both training and validation. Test has handwritings of its own."
+    )
+    return Manifest.of("PolyMNIST, released layout", rows, cache.of_files(paths), (note,))

@@ -1,10 +1,10 @@
 """Tell from a path which reader it needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from medlib.data import medmnist
+from medlib.data import imageclef, medmnist, mnist, polymnist
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.table import Columns, read_table
@@ -15,10 +15,18 @@ TABLE_NAME = "labels.csv"
 
 @dataclass(frozen=True)
 class Source:
-    """What the user gave as `data`, and the options of the readers that it may need."""
+    """What the user gave as `data`, and the options of the readers that it may need.
+
+    `labels` and `domains` choose a part of the dataset. `advice` follows the message when there
+    is no dataset at `path`.
+    """
 
     path: Path | None
     columns: Columns
+    backgrounds: Sequence[Path] | None = None
+    labels: imageclef.Concepts | None = None
+    domains: imageclef.Concepts | None = None
+    advice: str = "Give a CSV table with the columns path, label and domain."
 
 
 def open_dataset(
@@ -27,22 +35,33 @@ def open_dataset(
     """`default` is the study's own dataset, and is used only when there is no path."""
     path = source.path
     if path and not path.exists():
-        raise InputError(f"data: there is no file or folder {path.absolute()}.")
+        raise InputError(f"data: there is no file or folder {path}.\n{source.advice}")
     if path and (path / TABLE_NAME).is_file():
         path = path / TABLE_NAME
     if path and path.suffix == ".npz" and path.name.startswith(tuple(medmnist.ORGAN_VIEWS)):
         path = path.parent
-    if path and path.is_file():
-        if path.suffix.lower() in (".npz", ".xlsx", ".xls", ".ods", ".zip"):
-            raise InputError(f"data: {path.name} is not a CSV table with labels and domains.")
-        return read_table(path, source.columns, cache)
-    if source.columns != Columns():
+    if source.columns != Columns() and not (path and path.is_file()):
         raise InputError("label_column, domain_column and patient_column need a table as data.")
-    if path is None:
-        return default(cache)
+    if source.backgrounds and path and not mnist.holds_mnist(path):
+        raise InputError("backgrounds need MNIST's IDX files as data, or no data.")
+    if path and imageclef.releases(path):
+        return imageclef.read_imageclef(path, source.labels, source.domains, cache)
+    manifest = _read(path, source, cache) if path else default(cache)
+    return manifest.narrowed(list(source.labels or ()), list(source.domains or ()))
+
+
+def _read(path: Path, source: Source, cache: PixelCache) -> Manifest:
+    if path.is_file():
+        if path.suffix.lower() in (".npz", ".xlsx", ".xls", ".ods", ".zip"):
+            raise InputError(f"data: {path.name} is not a CSV table.\n{source.advice}")
+        return read_table(path, source.columns, cache)
     if medmnist.holds_organs(path):
         return medmnist.read_organs(path, cache)
+    if mnist.holds_mnist(path):
+        return polymnist.from_mnist(path, source.backgrounds, cache)
+    if root := polymnist.release_root(path):
+        return polymnist.read_release(root, cache)
     raise InputError(
-        f"data: {path} holds neither a {TABLE_NAME} nor Organ{{A,C,S}}MNIST's npz files. "
-        "Give a CSV table with the columns path, label and domain."
+        f"data: {path} holds no {TABLE_NAME}, and is laid out as none of Organ{{A,C,S}}MNIST, "
+        f"MNIST, PolyMNIST and ImageCLEFmedical.\n{source.advice}"
     )

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from medlib.data.manifest import Manifest
-from medlib.data.selection import scramble
+from medlib.data.selection import Shuffle, scramble
 from medlib.errors import InputError, plural
 
 VALIDATION_FRACTION, TEST_FRACTION = 0.25, 0.2
@@ -51,6 +51,18 @@ def handle_leaks(manifest: Manifest, drop: bool) -> Manifest:
     if drop:
         return manifest.with_rows(rows[~leaked], f"Dropped {found}.")
     return manifest.with_rows(rows, f"Kept {found}, so scores may be too high.")
+
+
+def cap_test_cells(manifest: Manifest, most: int) -> Manifest:
+    """Keep at most `most` test images of each cell, the same ones for every run."""
+    if manifest.counts["test"].max() <= most:
+        return manifest
+    kept = Shuffle(manifest, "test", 0).take(np.full(manifest.shape, most)).indices()
+    rows = manifest.rows
+    return manifest.with_rows(
+        rows[(rows.split != "test") | rows.index.isin(kept)],
+        f"The test set is cut to {plural(most, 'image')} a cell.",
+    )
 
 
 def _cut(manifest: Manifest, split: str, fraction: float) -> Manifest:

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
@@ -23,24 +23,26 @@ PATIENT_HEADERS = ("patient", "patientid", "subject", "subjectid")
 
 @dataclass(frozen=True)
 class Columns:
-    """Headers that differ from `label`, `domain` and `patient`."""
+    """Headers that differ from `label`, `domain` and `patient`, or from the study's `usual` two."""
 
     label: str | None = None
     domain: str | None = None
     patient: str | None = None
+    usual: tuple[str, str] = field(default=("label", "domain"), compare=False)
 
 
 def read_table(path: Path, columns: Columns, cache: PixelCache) -> Manifest:
     """Image paths are relative to the table. Rows are numbered as in a spreadsheet."""
     table = read_cells(path, "path")
-    rows = pd.DataFrame({"path": _column(table, "path", path).str.replace("\\", "/")})
-    rows["label"] = _column(table, columns.label or "label", path, "label_column")
-    rows["domain"] = _column(table, columns.domain or "domain", path, "domain_column")
+    rows = pd.DataFrame({"path": column(table, "path", path).str.replace("\\", "/")})
     headers = [_plain(header) for header in table.columns]
+    for name, usual in zip(("label", "domain"), columns.usual, strict=True):
+        header = usual if name not in headers and usual in headers else name
+        rows[name] = column(table, getattr(columns, name) or header, path, f"{name}_column")
     if patient := columns.patient or next((h for h in PATIENT_HEADERS if h in headers), None):
-        rows["patient"] = _column(table, patient, path, "patient_column")
+        rows["patient"] = column(table, patient, path, "patient_column")
     if "split" in headers:
-        rows["split"] = _splits(_column(table, "split", path), path)
+        rows["split"] = _splits(column(table, "split", path), path)
     for name in "path", "label":
         if blank := rows.index[rows[name] == ""].astype(str).tolist():
             raise InputError(f"{path.name}: the {name} is blank in row {listing(blank)}.")
@@ -106,7 +108,8 @@ def _plain(header: str) -> str:
     return re.sub(r'[\s_"-]', "", header).casefold()
 
 
-def _column(table: pd.DataFrame, name: str, path: Path, parameter: str = "") -> pd.Series:
+def column(table: pd.DataFrame, name: str, path: Path, parameter: str = "") -> pd.Series:
+    """Headers match whatever their case and spacing. `parameter` can name another."""
     found = table.loc[:, [_plain(header) == _plain(name) for header in table.columns]]
     if found.shape[1] > 1:
         raise InputError(f"{path.name} has {found.shape[1]} columns named {name!r}. Keep one.")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from medlib.models.backbones import CONFIG
-from medlib.models.small_maps import SmallMapConv
+from medlib.models.small_maps import SmallMapConv, cheaper_form
 from medlib.spec import Backbone, ModelSpec
 
 
@@ -35,9 +35,10 @@ class TunedResNet(Classifier):
     """A timm ResNet at one input size: the same function and training for less arithmetic."""
 
     def __init__(self, network: timm.models.ResNet, input_size: int) -> None:
-        super().__init__(network.to(memory_format=torch.channels_last))  # type: ignore[call-overload]
-        for name, side in _small_convolutions(network, input_size).items():
-            network.set_submodule(name, SmallMapConv(network.get_submodule(name), side))
+        super().__init__(network.to(memory_format=torch.channels_last))
+        for name, (conv, side) in _convolutions(network, input_size).items():
+            if replacement := cheaper_form(conv, side):
+                network.set_submodule(name, replacement)
         if isinstance(network.conv1, nn.Conv2d):
             network.conv1 = GreyAwareStem(network.conv1)  # type: ignore[assignment]
         if isinstance(network.act1, nn.ReLU) and isinstance(network.maxpool, nn.MaxPool2d):
@@ -75,16 +76,22 @@ class GreyAwareStem(nn.Module):
         return nn.functional.conv2d(images, weight, None, self.stride, self.padding)
 
 
-def build(spec: ModelSpec, class_count: int, input_size: int, seed: int) -> Classifier:
+def build(
+    spec: ModelSpec, class_count: int, input_size: int, seed: int, device: torch.device
+) -> Classifier:
     """A fresh classifier. `seed` also starts torch's generator for the training that follows."""
-    networks = [copy.deepcopy(_pretrained(backbone, input_size)) for backbone in spec.backbones]
+    networks = [
+        copy.deepcopy(_pretrained(backbone, input_size)).to(device) for backbone in spec.backbones
+    ]
     torch.manual_seed(seed)
-    return METHODS[spec.method](*networks, class_count, input_size, **dict(spec.options))
+    return METHODS[spec.method](*networks, class_count, input_size, **dict(spec.options)).to(device)
 
 
 def full(network: nn.Module, class_count: int, input_size: int) -> Classifier:
     """Train every weight, under a new linear head."""
+    device = next(network.parameters()).device
     network.reset_classifier(class_count)  # type: ignore[operator]
+    network.to(device)
     if type(network) is timm.models.ResNet:
         return TunedResNet(network, input_size)
     return Classifier(network)
@@ -102,23 +109,17 @@ def _pretrained(backbone: Backbone, input_size: int) -> nn.Module:
     return timm.create_model(f"local-dir:{backbone.folder}", pretrained=True, **size)
 
 
-def _small_convolutions(network: nn.Module, input_size: int) -> dict[str, int]:
-    """The input side of each plain convolution whose output is at most 2x2."""
-    sides: dict[str, int] = {}
-    names = {
-        module: name
-        for name, module in network.named_modules()
-        if type(module) is nn.Conv2d and module.groups == 1 and module.bias is None
-    }
-
-    def note(module: nn.Conv2d, inputs: tuple[Tensor], output: Tensor) -> None:
-        if output.shape[-1] <= 2:
-            sides[names[module]] = inputs[0].shape[-1]
-
-    hooks = [module.register_forward_hook(note) for module in names]
+def _convolutions(network: nn.Module, input_size: int) -> dict[str, tuple[nn.Conv2d, int]]:
+    """Each plain convolution by name, with the side of the maps that it receives."""
+    found = {name: module for name, module in network.named_modules() if type(module) is nn.Conv2d}
+    sides: dict[nn.Module, int] = {}
+    hooks = [
+        conv.register_forward_pre_hook(lambda conv, maps: sides.update({conv: maps[0].shape[-1]}))
+        for conv in found.values()
+    ]
     with torch.no_grad():
         network.eval()(next(network.parameters()).new_zeros(1, 3, input_size, input_size))
     network.train()
     for hook in hooks:
         hook.remove()
-    return sides
+    return {name: (conv, sides[conv]) for name, conv in found.items()}

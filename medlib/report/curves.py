@@ -1,6 +1,7 @@
 """The multi-domain paper's line figures, with 95% intervals added.
 
 `series` picks one of a study's curves, by default its first. `by_view` gives each domain a row.
+A figure is None when the study has nothing to draw in it.
 """
 
 from collections.abc import Iterator
@@ -29,9 +30,13 @@ PERCENT_LIMITS = (-3, 103)
 
 
 @styled
-def auc_by_level(results: GridResults, series: str | None = None, by_view: bool = False) -> Plot:
+def auc_by_level(
+    results: GridResults, series: str | None = None, by_view: bool = False
+) -> Plot | None:
     """Figures 3, 7, 10, A.2 and B.2."""
     table = _part(results, results.auc, series, by_view)
+    if table.empty:
+        return None
     figure, cells = _facets(results, table, ["view"], by_view)
     for axis, rows in cells:
         _model_lines(axis, rows, "ood_level")
@@ -49,7 +54,7 @@ def auc_by_level(results: GridResults, series: str | None = None, by_view: bool 
 def differences(
     results: GridResults, series: str | None = None, by_view: bool = False
 ) -> Plot | None:
-    """Figures 4, 8, 11 and B.3. None unless the pooled model has a rival."""
+    """Figures 4, 8, 11 and B.3."""
     table = _part(results, results.differences, series, by_view)
     if table.empty:
         return None
@@ -69,9 +74,11 @@ def differences(
 @styled
 def accuracy_by_amount(
     results: GridResults, series: str | None = None, by_view: bool = False
-) -> Plot:
+) -> Plot | None:
     """Figures 5, B.1, B.4 and C.1."""
     table = _part(results, results.accuracy, series, by_view)
+    if table.empty:
+        return None
     figure, cells = _facets(results, table, ["view", "model"], by_view)
     for axis, rows in cells:
         _level_lines(axis, rows, band=False)
@@ -95,6 +102,26 @@ def accuracy_by_series(results: GridResults) -> Plot:
         axis.set_title(f"{name} distribution")
     _finish(figure, _x_label(results, table), "ID balanced accuracy (%)")
     return Plot(figure, "ID accuracy under each distribution of images. Bands are 95% intervals.")
+
+
+@styled
+def recall_by_level(results: GridResults) -> Plot:
+    """Figure 6: held-out recall overall, and beside it for each view at the highest level."""
+    table = results.auc[results.auc.metric == "ood_accuracy"]
+    level = table.ood_level.max()
+    figure, [[overall, each]] = panels(results.title, 1, 2, 2.7, sharey=True)
+    _model_lines(overall, table[table.view == ALL_CELLS], "ood_level")
+    for model, rows in table.query("view != @ALL_CELLS and ood_level == @level").groupby("model"):
+        places = np.arange(len(rows))
+        each.plot(places, 100 * rows["mean"], linestyle="", **MODEL_STYLES[model])
+        each.vlines(places, 100 * rows.low, 100 * rows.high, color=MODEL_STYLES[model]["color"])
+        each.set_xticks(places, map(short, rows.view))
+    for axis in overall, each:
+        _chance(axis, results)
+    _finish(figure, LEVEL_LABEL, "Recall of the held-out cell (%)")
+    overall.set_title("Mean over held-out cells")
+    each.set(title=f"Each label at level {level:g}", xlabel="Held-out label")
+    return Plot(figure, "Held-out recall, with 95% intervals. The dotted line is chance.")
 
 
 def _part(

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from medlib.data.grid import Design
+from medlib.data.grid import Amount, Design
 from medlib.data.manifest import SPLITS, Manifest
+from medlib.data.selection import percent_of
 from medlib.report.grid_results import GridResults
 from medlib.report.style import WIDTH_INCHES, Plot, panels, short, styled
 
@@ -39,18 +40,57 @@ def count_grids(manifest: Manifest, grids: Mapping[str, np.ndarray], caption: st
     figure, axes = panels(manifest.name, rows, columns, height, sharey=True)
     most = max(grid.max() for grid in grids.values())
     for axis, (name, grid) in zip(axes.flat, grids.items(), strict=False):
-        heat_map(axis, grid, manifest.classes, manifest.domains, most)
+        heat_map(axis, grid, manifest.labels, manifest.domains, most)
         axis.set_title(name, size=9)
     for axis in axes.flat[len(grids) :]:
         axis.set_axis_off()
     return Plot(figure, caption)
 
 
+def amounts(manifest: Manifest, shown: Sequence[Amount]) -> Plot | None:
+    """The paper's Figure A.1."""
+    grids = {f"{a.columns['distribution']} (median {a.x:g})": a.train + a.validation for a in shown}
+    caption = "Training and validation images under each distribution, in order of median."
+    return count_grids(manifest, grids, caption) if grids else None
+
+
+def hold_out(manifest: Manifest, amount: Amount, cell: tuple[int, int], level: float) -> Plot:
+    """The paper's Figure 2b. A cell beyond the grid is moved to its edge."""
+    number = int(np.ravel_multi_index(cell, manifest.shape, mode="clip"))
+    before, after = amount.train + amount.validation, amount.train + amount.validation
+    after.flat[number] -= sum(
+        percent_of(c.flat[number], level) for c in (amount.train, amount.validation)
+    )
+    held = " / ".join(manifest.cell_names(number))
+    grids = {"level 0": before, f"level {level:g} for {short(held)}": after}
+    return count_grids(manifest, grids, "Training and validation images, with one cell held out.")
+
+
+@styled
+def marginals(manifest: Manifest, amount: Amount) -> Plot:
+    """The paper's Figure 2a."""
+    grid = amount.train + amount.validation
+    figure, [axes] = panels(manifest.name, 1, 3, 0.6 + 0.19 * len(grid))
+    sides = (
+        ("class", manifest.labels, grid.max(axis=1)),
+        ("domain", manifest.domains, grid.max(axis=0)),
+    )
+    for axis, (side, names, peaks) in zip(axes, sides, strict=False):
+        axis.barh(range(len(names)), peaks / max(grid.max(), 1), tick_label=[*map(short, names)])
+        axis.set(title=f"Weight of each {side}", xlabel="Share of the fullest cell")
+        axis.invert_yaxis()
+    heat_map(axes[2], grid, manifest.labels, manifest.domains, grid.max())
+    axes[2].set_title("Images")
+    return Plot(
+        figure, f"The distribution {amount.columns['distribution']}, as a product of weights."
+    )
+
+
 @styled
 def examples(manifest: Manifest) -> Plot:
     """The paper's Figure 1. The longer of the grid's sides runs across the page."""
     classes, domains = (
-        names[:MOST_EXAMPLE_CELLS_A_SIDE] for names in (manifest.classes, manifest.domains)
+        names[:MOST_EXAMPLE_CELLS_A_SIDE] for names in (manifest.labels, manifest.domains)
     )
     pixels = np.load(manifest.pixels, mmap_mode="r")
     side, gap = pixels.shape[1], max(1, pixels.shape[1] // 14)
@@ -71,7 +111,7 @@ def examples(manifest: Manifest) -> Plot:
     axis.imshow(mosaic, extent=(-0.5, len(across) - 0.5, len(down) - 0.5, -0.5))
     _name_cells(axis, down, across, tile_inches)
     caption = f"One training image of each cell, at the {side} px that the study uses."
-    if (classes, domains) != (manifest.classes, manifest.domains):
+    if (classes, domains) != (manifest.labels, manifest.domains):
         caption += f" Only the first {MOST_EXAMPLE_CELLS_A_SIDE} classes and domains are shown."
     return Plot(
         figure, caption + " A pale square is an empty cell." * (0 in manifest.counts["train"])
@@ -82,7 +122,8 @@ def examples(manifest: Manifest) -> Plot:
 def held_out_recall(results: GridResults) -> Plot:
     """Which cells survive being held out, at the highest level and the most data."""
     scores = results.scores
-    last = results.accuracy.sort_values("x").iloc[-1]
+    accuracy = results.accuracy
+    last = accuracy[accuracy.series == accuracy.series.iloc[0]].iloc[-1]
     for axis_name in scores.columns.intersection(["distribution", "sampling_percent"]):
         scores = scores[scores[axis_name] == last[axis_name]]
     level = scores.ood_level.max()

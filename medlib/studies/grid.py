@@ -34,31 +34,41 @@ PAPER_SEEDS = [42, 73, 666, 777, 1009]
 PAPER_LEVELS = [0, 25, 50, 75, 85, 95, 100]
 PAPER_PERCENTS = [5, 10, 25, 35, 50, 75, 100]
 
-_BOTH = {"models": [POOLED, SPECIALIZED]}
-GRID_PRESETS: dict[str, dict[str, Any]] = {
-    "quick": _BOTH | {"seeds": PAPER_SEEDS[:1], "ood_levels": [0, 85, 100], "epochs": 10},
-    "laptop": _BOTH | {"seeds": PAPER_SEEDS[:3], "ood_levels": [0, 85, 100]},
-    "paper": _BOTH
-    | {
-        "seeds": PAPER_SEEDS,
-        "ood_levels": PAPER_LEVELS,
-        "sampling_percents": PAPER_PERCENTS,
-        "cells": "all",
-    },
-}
 # The smaller presets sample at the last few of these percentages that keep training sets small,
 SCALED_PERCENTS, MOST_SCALED_IMAGES = (1, 2, 5, 10, 25, 50, 100), 1500
 SCALED_PERCENT_COUNTS = {"quick": 2, "laptop": 3}
 # and on a large grid they hold out only a few cells.
 LARGEST_WHOLE_GRID = 12
-SCALED_CELL_COUNTS = {"quick": 3, "laptop": 10}
 
 Checked = TypeVar("Checked", bound=GridParameters)
 
 
+def grid_presets(**changes: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The usual presets, changed under `every`, `scaled` (all but paper) or a preset's name."""
+    presets: dict[str, dict[str, Any]] = {
+        "quick": {"seeds": PAPER_SEEDS[:1], "ood_levels": [0, 85, 100], "epochs": 10},
+        "laptop": {"seeds": PAPER_SEEDS[:3], "ood_levels": [0, 85, 100]},
+        "paper": {
+            "seeds": PAPER_SEEDS,
+            "ood_levels": PAPER_LEVELS,
+            "sampling_percents": PAPER_PERCENTS,
+            "cells": "all",
+        },
+    }
+    for name, values in presets.items():
+        values["models"] = [POOLED, SPECIALIZED]
+        for group in "every", *(["scaled"] if name != "paper" else []), name:
+            values |= changes.get(group, {})
+    return presets
+
+
 class GridStudy(Study[Checked]):
     recipe: ClassVar[Recipe] = Recipe()
-    presets = GRID_PRESETS
+    presets = grid_presets()
+    scaled_cell_counts: ClassVar[dict[str, int]] = {"quick": 3, "laptop": 10}
+    paper_dataset: ClassVar[str] = ""
+    # What a table may call its label and domain columns without saying so.
+    usual_headers: ClassVar[tuple[str, str]] = "label", "domain"
 
     @abstractmethod
     def own_dataset(self, cache: PixelCache) -> Manifest:
@@ -66,7 +76,9 @@ class GridStudy(Study[Checked]):
 
     def source(self) -> Source:
         chosen = self.parameters
-        columns = Columns(chosen.label_column, chosen.domain_column, chosen.patient_column)
+        columns = Columns(
+            chosen.label_column, chosen.domain_column, chosen.patient_column, self.usual_headers
+        )
         return Source(chosen.data, columns)
 
     def arrange(self, manifest: Manifest) -> Manifest:
@@ -87,7 +99,7 @@ class GridStudy(Study[Checked]):
             self.held_cells(),
             chosen.seeds,
             pools=[tuple(range(len(manifest.domains)))],
-            views=manifest.domains * len(manifest.classes),
+            views=manifest.domains * len(manifest.labels),
         )
 
     def held_cells(self) -> list[int]:
@@ -95,7 +107,7 @@ class GridStudy(Study[Checked]):
         if isinstance(cells, list):
             return sorted({self._cell_number(label, domain) for label, domain in cells})
         if cells is None and np.prod(manifest.shape) > LARGEST_WHOLE_GRID:
-            return spread_cells(manifest, SCALED_CELL_COUNTS[self.parameters.preset])
+            return spread_cells(manifest, self.scaled_cell_counts[self.parameters.preset])
         return list(range(np.prod(manifest.shape)))
 
     @cached_property
@@ -111,6 +123,9 @@ class GridStudy(Study[Checked]):
     def manifest(self) -> Manifest:
         cache = PixelCache(self.store, self.preprocessing)
         manifest = open_dataset(self.source(), cache, self.own_dataset)
+        if not manifest.name.startswith(self.paper_dataset):
+            note = f"This dataset is a stand-in: the paper ran on {self.paper_dataset}."
+            manifest = manifest.with_rows(manifest.rows, note)
         if len(manifest.domains) < 2:
             raise InputError(
                 f"{manifest.name} has one domain only, {manifest.domains[0]!r}. "
@@ -222,11 +237,9 @@ class GridStudy(Study[Checked]):
     def _cell_number(self, label: str, domain: str) -> int:
         manifest = self.manifest
         for name, kind, valid in (
-            (label, "label", manifest.classes),
+            (label, "label", manifest.labels),
             (domain, "domain", manifest.domains),
         ):
             if name not in valid:
                 raise InputError(f"cells: there is no {kind} {name!r}. {suggest(name, valid)}")
-        return manifest.classes.index(label) * len(manifest.domains) + manifest.domains.index(
-            domain
-        )
+        return manifest.labels.index(label) * len(manifest.domains) + manifest.domains.index(domain)

@@ -1,23 +1,32 @@
 """The multi-domain paper's two studies of organs seen from three views."""
 
+from typing import TypeVar
+
 import numpy as np
 
 from medlib.data import medmnist
 from medlib.data.grid import Amount, sampled_amounts
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
-from medlib.studies.grid import GRID_PRESETS, GridStudy
+from medlib.studies.grid import GridStudy, grid_presets
 from medlib.studies.parameters import Count, GridParameters
 
+Checked = TypeVar("Checked", bound=GridParameters)
 
-class MedMNISTViews(GridStudy[GridParameters]):
+
+class OrganStudy(GridStudy[Checked]):
+    paper_dataset = medmnist.ORGANS_NAME
+    usual_headers = "organ", "view"
+
+    def own_dataset(self, cache: PixelCache) -> Manifest:
+        return medmnist.read_organs(None, cache)
+
+
+class MedMNISTViews(OrganStudy[GridParameters]):
     """Figures 7, 8 and B.1 to B.4."""
 
     name = "medmnist_views"
     parameter_type = GridParameters
-
-    def own_dataset(self, cache: PixelCache) -> Manifest:
-        return medmnist.read_organs(None, cache)
 
 
 class ResamplingParameters(GridParameters):
@@ -27,18 +36,12 @@ class ResamplingParameters(GridParameters):
     validation_per_cell: Count | None = None
 
 
-class MedMNISTResampling(GridStudy[ResamplingParameters]):
+class MedMNISTResampling(OrganStudy[ResamplingParameters]):
     """Figure 9: the published distribution beside one with equally many images in each cell."""
 
     name = "medmnist_resampling"
     parameter_type = ResamplingParameters
-    presets = {  # noqa: RUF012
-        preset: values | {"ood_levels": [0], "cells": "all"}
-        for preset, values in GRID_PRESETS.items()
-    }
-
-    def own_dataset(self, cache: PixelCache) -> Manifest:
-        return medmnist.read_organs(None, cache)
+    presets = grid_presets(every={"ood_levels": [0], "cells": "all"})
 
     def amounts(self) -> list[Amount]:
         train, validation = self.manifest.counts["train"], self.manifest.counts["validation"]

@@ -14,7 +14,7 @@ from medlib.errors import InputError, suggest
 PRESETS = ("quick", "laptop", "paper")
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """`-p seeds '[1, 2]'` arrives as text, and `-p seeds 1` as a number."""
     if isinstance(value, str):
         try:
@@ -22,11 +22,11 @@ def _as_list(value: Any) -> Any:
             return yaml.load(text, yaml.BaseLoader)
         except yaml.YAMLError:
             raise ValueError("expected a list, written like [a, b]") from None
-    return [value] if isinstance(value, int | float) else value
+    return [value] if isinstance(value, int | float | Path) else value
 
 
 def _as_cells(value: Any) -> Any:
-    cells = _as_list(value)
+    cells = as_list(value)
     pairs = isinstance(cells, list | tuple) and all(
         isinstance(cell, list | tuple) and len(cell) == 2 for cell in cells
     )
@@ -61,7 +61,7 @@ def _distinct(order: Callable[[Any], list] = list) -> AfterValidator:
 
 
 Item = TypeVar("Item")
-Several = Annotated[list[Item], BeforeValidator(_as_list), Field(min_length=1), _distinct()]
+Several = Annotated[list[Item], BeforeValidator(as_list), Field(min_length=1), _distinct()]
 Ascending = Annotated[Several[Item], _distinct(sorted)]
 Whole = Annotated[int, BeforeValidator(_not_a_flag)]
 Number = Annotated[float, BeforeValidator(_not_a_flag), Field(allow_inf_nan=False)]

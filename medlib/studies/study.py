@@ -139,7 +139,8 @@ class Study(ABC, Generic[Checked]):
         for name, table in results.items():
             tables.write_csv(table, self.out / f"{name}.csv")
         tables.write_latex(results["summary"], self.out / "summary.tex")
-        settings = {k: v for k, v in dict(self.parameters).items() if not isinstance(v, Path)}
+        # Results get shared, and paths can name people.
+        settings = self.parameters.model_dump(exclude={"data", "out", "store", "backgrounds"})
         settings["backbone"] = Path(self.parameters.backbone).name
         header = {"format_version": tables.FORMAT_VERSION, "medlib": medlib.__version__}
         text = json.dumps(header | {"study": self.name, "parameters": settings} | about, indent=2)

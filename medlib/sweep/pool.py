@@ -24,6 +24,7 @@ WORKER_ENVIRONMENT = {
     # By default glibc hands large tensors back to the system, and faults them in at every step.
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 # A worker that trains ResNet-18 on the CPU takes about this much.
 WORKER_BYTES, BYTES_PER_BATCH_PIXEL = 1.2e9, 650

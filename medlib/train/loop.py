@@ -20,6 +20,7 @@ from medlib.models.saved import save_model
 from medlib.spec import NUMERICS_VERSION, SMALLEST_BATCH, Job
 from medlib.store import Record
 from medlib.train.batches import Images, prepare, shift
+from medlib.train.processor import fast_products
 
 # Larger batches predict no faster and only take memory.
 PREDICTION_PIXELS = 256 * 32 * 32
@@ -32,7 +33,7 @@ class Learner:
         self.recipe = recipe = job.recipe
         self.class_count = len(job.classes)
         side = recipe.preprocessing.input_size
-        self.model = build(job.model, self.class_count, side, job.seed).to(device)
+        self.model = build(job.model, self.class_count, side, job.seed, device)
         self.trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(
             self.trainable, recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
@@ -79,6 +80,7 @@ class Learner:
         return logits.cpu().numpy()
 
 
+@fast_products()
 def train(
     job: Job, device: torch.device, advance: Callable[[int], None] = lambda images: None
 ) -> tuple[np.ndarray, Record]:

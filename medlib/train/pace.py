@@ -10,11 +10,13 @@ import torch
 from medlib.spec import SMALLEST_BATCH, Job
 from medlib.train.batches import Images
 from medlib.train.loop import Learner
+from medlib.train.processor import fast_products
 
 # Enough to reach full speed, and few enough that large images are timed in seconds.
 TIMED_PIXELS = 128 * 32 * 32
 
 
+@fast_products()
 def measure_pace(job: Job, device: torch.device) -> dict[str, float]:
     """Seconds for each run, step, training image and predicted image."""
     large = max(8, TIMED_PIXELS // job.recipe.preprocessing.input_size**2)

@@ -1,0 +1,109 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Organs across imaging modalities
+#
+# A pelvis on an X-ray and a pelvis on CT have little in common but anatomy. Is that enough for one
+# modality to help another?
+#
+# This is the last experiment of *Multi-domain improves out-of-distribution and data-limited
+# scenarios for medical image analysis*, on figures from medical articles: nine organs in six
+# modalities from the ImageCLEFmedical Caption challenge. That dataset needs registration, so
+# `data` must name your copy of it, or another table of organs and modalities.
+#
+# ```bash
+# papermill notebooks/imageclef.py result.ipynb --log-output -p data my/imageclef -p preset paper
+# ```
+
+# %% tags=["parameters", "hide-input"]
+preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+data = None  # a folder with the 2022 or 2023 release or ROCOv2, or a table
+organs = None  # names or concept IDs, or a mapping from names to IDs; None is the paper's nine
+modalities = None  # likewise; None is the paper's six
+label_column = None
+domain_column = None
+patient_column = None
+models = None  # from multi-domain, specialized and specialized-upsampled
+ood_levels = None  # percentages of the held-out cell to remove
+sampling_percents = None  # percentages of the training data to use
+cells = None  # [[organ, modality], ...] to hold out in turn, or all
+seeds = None
+epochs = None
+image_size = None
+batch_size = None
+learning_rates = None  # with several, validation chooses
+backbone = None  # a timm model, or a folder that holds one
+leaks = None  # drop or keep
+device = None  # auto, cpu, cuda or cuda:N
+workers = None
+out = None  # folder for figures and tables
+store = None  # folder for finished runs and caches
+dry_run = False  # show the plan and its cost, and train nothing
+
+# %%
+from medlib import studies
+from medlib.page import Page
+from medlib.report import curves, grids
+
+page = Page(studies.ImageCLEF, globals())
+
+# %% [markdown]
+# ## The data (Figures 1c and 2d)
+#
+# In ImageCLEFmedical, labels come from the medical concepts in each figure's caption, and an image
+# is kept when they name exactly one organ and one modality. The grid is ragged, because most
+# organs are imaged in only a few ways.
+
+# %%
+page.dataset()
+page.figure("figure_1c", grids.examples(page.study.manifest))
+page.figure("figure_2d", grids.counts(page.study.manifest))
+
+# %% [markdown]
+# ## The plan and its cost
+#
+# The **sampling percentage** thins all cells, and the **OOD level** then removes that share of one
+# held-out cell. Images are cropped to their central square, and shifted by up to a tenth in
+# training. A cell with no test image has no score, and a modality with under two training images
+# has no specialist. Both are listed, and neither counts as a zero.
+
+# %%
+page.plan()
+
+# %%
+page.train()
+
+# %% [markdown]
+# ## Can other modalities teach a missing organ? (Figure 10)
+#
+# The paper finds the multi-domain model about 10 points ahead, on the held-out cell (**OOD**) and
+# on the others (**ID**), at every level. A cell with one test image weighs as much as one with
+# hundreds, so expect noisy scores.
+
+# %%
+page.result("figure_10", curves.auc_by_level)
+page.summary()
+page.result("held_out_recall", grids.held_out_recall)
+
+# %% [markdown]
+# ## Does the lead depend on the amount of data? (Figures 11 and C.1)
+
+# %%
+page.result("figure_11", curves.differences)
+page.result("figure_c1", curves.accuracy_by_amount)
+
+# %% [markdown]
+# ## Departures from the paper
+#
+# - The shift is a tenth of the image, as the paper says. Its code shifts by up to 24 source pixels.
+# - Both models are averaged over the same cells: those that have a test image and a specialist.
+# - The `quick` and `laptop` presets use 32 px images, where the paper has 224 px.
+
+# %% tags=["remove-cell"]
+page.finish()

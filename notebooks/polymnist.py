@@ -1,0 +1,135 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Digits on five backgrounds
+#
+# Before trusting a result on medical images, try it where the truth is known. In PolyMNIST the
+# class is a handwritten digit and the domain, or *modality*, is the photograph behind it. A digit
+# has the same shape on every background, so there is certainly something to share. Does a model
+# trained on all modalities find it, and could a specialist make up for it with more images?
+#
+# This is the first experiment of *Multi-domain improves out-of-distribution and data-limited
+# scenarios for medical image analysis*.
+#
+# ```bash
+# papermill notebooks/polymnist.py result.ipynb --log-output -p preset paper -p dry_run true
+# ```
+
+# %% tags=["parameters", "hide-input"]
+preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+data = None  # MNIST's IDX files, the released PolyMNIST, or a table; None downloads MNIST
+backgrounds = None  # your own photographs, one for each modality: a folder or a list
+label_column = None
+domain_column = None
+patient_column = None
+distributions = None  # names such as d5_m2_s3, and uniform
+peak_images_per_cell = None  # the fullest cell of an uneven distribution; the paper has 1,000
+sampling_percents = None  # for uniform: percentages of 1,000 images a cell
+test_images_per_cell = None  # the paper has 891
+models = None  # from multi-domain, specialized and specialized-upsampled
+ood_levels = None  # percentages of the held-out cell to remove
+cells = None  # [[digit, modality], ...] to hold out in turn, or all
+seeds = None
+epochs = None
+image_size = None
+batch_size = None
+learning_rates = None  # with several, validation chooses
+backbone = None  # a timm model, or a folder that holds one
+leaks = None  # drop or keep
+device = None  # auto, cpu, cuda or cuda:N
+workers = None
+out = None  # folder for figures and tables
+store = None  # folder for finished runs and caches
+dry_run = False  # show the plan and its cost, and train nothing
+
+# %%
+from medlib import studies
+from medlib.page import Page
+from medlib.report import curves, grids
+
+page = Page(studies.PolyMNIST, globals())
+study = page.study
+
+# %% [markdown]
+# ## The data (Figure 1a)
+#
+# Each image is a random crop of its modality's photograph, inverted wherever the digit has ink.
+# The counts include a reserve that only the upsampled specialists draw on.
+
+# %%
+page.dataset()
+page.figure("figure_1a", grids.examples(study.manifest))
+page.figure("counts", grids.counts(study.manifest))
+
+# %% [markdown]
+# ## Making the data uneven (Figures 2a, 2b and A.1)
+#
+# Real datasets are lopsided, so each cell's size is a weight for its digit times a weight for its
+# modality, both read off normal curves. In the name `d5_m2_s3`, 5 is the standard deviation over
+# digits, and 2 and 3 are the mean and the standard deviation over modalities. The **OOD level**
+# then removes that share of one held-out cell.
+
+# %%
+example = study.uneven_amount("d5_m2_s3")
+page.figure("figure_2a", grids.marginals(study.manifest, example))
+page.figure("figure_2b", grids.hold_out(study.manifest, example, cell=(2, 3), level=75))
+uneven = [amount for amount in study.amounts() if amount.series == "uneven"]
+page.figure("figure_a1", grids.amounts(study.manifest, uneven))
+
+# %% [markdown]
+# ## The plan and its cost
+#
+# A **specialised** model trains on one modality, and the **multi-domain** model on all of them. An
+# **upsampled** specialist gets as many images as the multi-domain model, all from its own modality.
+# Nobody has that luxury; it separates the effect of more images from that of other domains.
+
+# %%
+page.plan()
+
+# %%
+page.train()
+
+# %% [markdown]
+# ## Can more images replace other domains? (Figure 3)
+#
+# The paper finds that upsampling repairs a specialist's accuracy on the cells it has seen (**ID**),
+# but not on the held-out cell (**OOD**), where only the multi-domain model holds up.
+
+# %%
+page.result("figure_3", curves.auc_by_level, series="uneven")
+page.summary()
+page.result("held_out_recall", grids.held_out_recall)
+
+# %% [markdown]
+# ## Distribution by distribution (Figures 4 and 5)
+#
+# Distributions are ordered by their median cell. The narrowest leave a modality with no training
+# image, and so with no specialist. Its cells are compared for no model, and are listed apart above.
+
+# %%
+page.result("figure_4", curves.differences, series="uneven")
+page.result("figure_5", curves.accuracy_by_amount, series="uneven")
+
+# %% [markdown]
+# ## The same with even cells (Figure A.2)
+#
+# If the pattern survives when every cell has equally many images, it does not come from imbalance.
+
+# %%
+page.result("figure_a2", curves.auc_by_level, series="uniform")
+
+# %% [markdown]
+# ## Departures from the paper
+#
+# - Generated images use other photographs than the release, and keep each handwriting in one split.
+# - The `quick` and `laptop` presets have far fewer images. They train with batches of 128 at a rate
+#   of 0.001, since the paper's batches of 512 would leave them only a few steps.
+
+# %% tags=["remove-cell"]
+page.finish()

@@ -1,0 +1,95 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # A control with nothing to share
+#
+# A multi-domain model recalls digits that one modality never showed it. If that is because the
+# domains share information, it should stop when they share none.
+#
+# So *Multi-domain improves out-of-distribution and data-limited scenarios for medical image
+# analysis* takes one modality of PolyMNIST and makes two artificial domains, digits 0 to 4 and
+# digits 5 to 9. The digits 0 and 5 become one class, 1 and 6 another, and so on. With every 7 held
+# out, the 2s are all that is left of their class.
+#
+# ```bash
+# papermill notebooks/polymnist_control.py result.ipynb --log-output -p preset paper
+# ```
+
+# %% tags=["parameters", "hide-input"]
+preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+data = None  # MNIST's IDX files, the released PolyMNIST, or a table; None downloads MNIST
+backgrounds = None  # your own photographs, one for each modality: a folder or a list
+label_column = None
+domain_column = None
+patient_column = None
+sampling_percents = None  # percentages of 1,000 images a cell
+test_images_per_cell = None  # the paper has 891
+models = None  # the control has the multi-domain model only
+ood_levels = None  # percentages of the held-out digit to remove
+cells = None  # [[digit, modality], ...] to hold out in turn, or all
+seeds = None
+epochs = None
+image_size = None
+batch_size = None
+learning_rates = None  # with several, validation chooses
+backbone = None  # a timm model, or a folder that holds one
+leaks = None  # drop or keep
+device = None  # auto, cpu, cuda or cuda:N
+workers = None
+out = None  # folder for figures and tables
+store = None  # folder for finished runs and caches
+dry_run = False  # show the plan and its cost, and train nothing
+
+# %%
+from medlib import studies
+from medlib.page import Page
+from medlib.report import curves, grids
+
+page = Page(studies.PolyMNISTControl, globals())
+
+# %% [markdown]
+# ## The data
+
+# %%
+page.dataset()
+page.figure("examples", grids.examples(page.study.manifest))
+page.figure("counts", grids.counts(page.study.manifest))
+
+# %% [markdown]
+# ## The plan and its cost
+#
+# Each model trains on the ten digits of one modality, with five classes as its output. A held-out
+# digit is recalled when the model gives it its partner's class.
+
+# %%
+page.plan()
+
+# %%
+page.train()
+
+# %% [markdown]
+# ## Does recall fall to chance? (Figure 6)
+#
+# The paper has the mean at chance, one in five, at level 100. But a network does not guess: it
+# gives an unseen digit the class of whatever that digit resembles. So look at each digit too. One
+# that resembles its partner, as 4 does 9, can stay far above chance while others fall to zero.
+
+# %%
+page.result("figure_6", curves.recall_by_level)
+page.summary()
+
+# %% [markdown]
+# ## Departures from the paper
+#
+# - The paper reports only the mean. The panel for each digit is ours.
+# - The `quick` and `laptop` presets hold each digit out in one modality rather than in all five,
+#   and train with batches of 128 at a rate of 0.001.
+
+# %% tags=["remove-cell"]
+page.finish()
