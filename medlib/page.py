@@ -6,31 +6,32 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-import pandas as pd
 from IPython.display import display
 
 from medlib.errors import plural
-from medlib.report.grid_results import GridResults
+from medlib.report.results import Results, Table
 from medlib.report.style import Plot
-from medlib.studies.grid import GridStudy
+from medlib.studies.study import Study
+
+Exhibit = Plot | Table | str | None
 
 
 class Page:
     """In a dry run it shows the data and the plan, and skips every result."""
 
-    def __init__(self, study: type[GridStudy], namespace: dict[str, Any]) -> None:
+    def __init__(self, study: type[Study], namespace: dict[str, Any]) -> None:
         """`namespace` is the notebook's `globals()`."""
         self.study = study(**_parameters(namespace, study.parameter_type.model_fields))
-        self.results: GridResults | None = None
+        self.results: Results | None = None
 
     def dataset(self) -> None:
-        manifest = self.study.manifest
-        classes, domains = manifest.shape
-        _say(
-            f"{manifest.name}: {plural(len(manifest.rows), 'image')} of {plural(classes, 'class')} "
-            f"in {plural(domains, 'domain')}.",
-            manifest.notes,
-        )
+        for manifest in self.study.manifests:
+            images, domains = plural(len(manifest.rows), "image"), len(manifest.domains)
+            where = f" in {domains} domains" * (domains > 1)
+            classes = plural(
+                len(manifest.classes if manifest.multi_label else manifest.labels), "class"
+            )
+            _say(f"{manifest.name}: {images} of {classes}{where}.", manifest.notes)
 
     def plan(self) -> None:
         _say(f"{self.study.title}.", self.study.plan_notes())
@@ -49,33 +50,29 @@ class Page:
             f"{runs.seconds.sum() / 60:,.1f} minutes of worker time on "
             f"{', '.join(runs.hardware.dropna().unique())}."
         )
-        _table(results.failures.head(20), "These trainings failed. What needs them is left blank.")
-        _table(results.gap_counts(), "These trials are in no average. gaps.csv lists each of them.")
+        for caveat in results.caveats():
+            _table(caveat)
 
-    def figure(self, name: str, plot: Plot | None) -> None:
-        """Show a figure, and save it in `out`."""
-        if plot is None:
-            return
-        if not self.study.parameters.dry_run:
-            plot.save(self.study.out, name)
-        display(plot)
-        _show(f"<p><em>{html.escape(plot.caption)}</em></p>", plot.caption)
+    def show(self, name: str, exhibit: Exhibit) -> None:
+        """Show a figure, a table or a sentence. Figures and tables are saved in `out` as `name`."""
+        if isinstance(exhibit, Plot | Table) and not self.study.parameters.dry_run:
+            exhibit.save(self.study.out, name)
+        if isinstance(exhibit, Plot):
+            display(exhibit)
+            _show(f"<p><em>{html.escape(exhibit.caption)}</em></p>", exhibit.caption)
+        elif isinstance(exhibit, Table):
+            _table(exhibit)
+        elif exhibit:
+            _say(exhibit)
 
-    def result(self, name: str, draw: Callable[..., Plot | None], **options: Any) -> None:
-        """Draw a figure of the results."""
+    def result(self, name: str, make: Callable[..., Exhibit], **options: Any) -> None:
+        """Show `make(results, **options)`, if there are results."""
         if self.results:
-            self.figure(name, draw(self.results, **options))
+            self.show(name, make(self.results, **options))
 
     def summary(self) -> None:
         if self.results:
-            seeds = len(self.study.parameters.seeds)
-            spread = f", as mean ± standard deviation over {seeds} seeds" * (seeds > 1)
-            caveat = " With one seed, they cover the choice of test images only." * (seeds == 1)
-            _table(
-                self.results.summary(),
-                f"Area under the accuracy curve (%){spread}. The multi-domain model's leads are in "
-                f"points, with paired 95% intervals.{caveat}",
-            )
+            _table(self.results.summary())
 
     def finish(self) -> None:
         """Fail the notebook if a training failed, now that the rest is on the page."""
@@ -106,12 +103,13 @@ def _say(headline: str, notes: Sequence[str] = ()) -> None:
     )
 
 
-def _table(table: pd.DataFrame, caption: str) -> None:
-    if not table.empty:
-        options: dict[str, Any] = {"index": False, "na_rep": "", "float_format": "{:.3g}".format}
+def _table(table: Table) -> None:
+    if not table.frame.empty:
+        options: dict[str, Any] = {"index": False, "na_rep": "", "float_format": "{:.4g}".format}
+        markup = table.frame.to_html(border=0, **options)
         _show(
-            f"<p><em>{html.escape(caption)}</em></p>{table.to_html(border=0, **options)}",
-            f"{caption}\n{table.to_string(**options)}",
+            f"<p><em>{html.escape(table.caption)}</em></p>{markup}",
+            f"{table.caption}\n{table.frame.to_string(**options)}",
         )
 
 

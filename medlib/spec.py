@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
@@ -31,7 +32,7 @@ class ModelSpec:
     """Backbones, the method that adapts them, and that method's options as (name, value)."""
 
     backbones: tuple[Backbone, ...]
-    method: str = "full"
+    method: str = "stock"
     options: tuple[tuple[str, float | str], ...] = ()
 
 
@@ -40,7 +41,7 @@ class Preprocessing:
     """Images are made square at `image_size`, scaled to [0, 1] and enlarged to `input_size`."""
 
     image_size: int = 28
-    fit: Literal["stretch", "crop"] = "stretch"
+    fit: Literal["stretch", "crop", "pad"] = "stretch"
     scale_by_maximum: bool = True
     smallest_input: int = 32
 
@@ -54,8 +55,28 @@ class StepDecay:
     every_epochs: int = 5
     factor: float = 0.1
 
-    def rate_factor(self, epoch: int) -> float:
-        return self.factor ** (epoch // self.every_epochs)
+    def rate_factor(self, elapsed_epochs: float, epochs: int) -> float:
+        return self.factor ** (elapsed_epochs // self.every_epochs)
+
+
+@dataclass(frozen=True)
+class Cosine:
+    warm_up_fraction: float = 0.1
+
+    def rate_factor(self, elapsed_epochs: float, epochs: int) -> float:
+        done, warm_up = elapsed_epochs / epochs, self.warm_up_fraction
+        if done < warm_up:
+            return done / warm_up
+        return (1 + math.cos(math.pi * (done - warm_up) / (1 - warm_up))) / 2
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The most that a training image is turned and zoomed, and whether it may be mirrored."""
+
+    degrees: float = 10.0
+    zoom: float = 0.1
+    flip: bool = True
 
 
 @dataclass(frozen=True)
@@ -64,27 +85,39 @@ class Recipe:
 
     preprocessing: Preprocessing = Preprocessing()
     shift_fraction: float | None = None
+    augmentation: Augmentation | None = None
+    # A method with a frozen prefix sees each image in only this many views, which it caches.
+    cached_views: int | None = None
+    class_weights: bool = False
     optimizer: Literal["adamw"] = "adamw"
     learning_rate: float = 1e-3
     weight_decay: float = 1e-3
-    schedule: StepDecay = StepDecay()
+    schedule: StepDecay | Cosine = StepDecay()
     batch_size: int = 128
     epochs: int = 25
     precision: Literal["float32"] = "float32"
     # The first epoch with the best value on the validation rows is kept.
-    validation_metric: Literal["balanced_accuracy"] = "balanced_accuracy"
+    validation_metric: str = "balanced_accuracy"
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Images as positions in a cached uint8 array (images, side, side, channels), and targets."""
+    """Images as positions in a cached uint8 array (images, side, side, channels).
+
+    `targets` are class numbers or, with several labels an image, 0 or 1 for each class.
+    """
 
     pixels: Path
     positions: np.ndarray
     targets: np.ndarray
+    digest: str
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    def take(self, rows: np.ndarray) -> "Examples":
+        digest = digest_of(self.digest, rows.tolist())
+        return Examples(self.pixels, self.positions[rows], self.targets[rows], digest)
 
 
 class Rows(Hashable, Protocol):
@@ -114,6 +147,7 @@ class Selection:
 class Job:
     """A run with its rows written out: all that a worker needs."""
 
+    key: str
     model: ModelSpec
     recipe: Recipe
     seed: int
@@ -121,6 +155,8 @@ class Job:
     train: Examples
     validation: Examples
     test: Examples
+    store: Path | None = None
+    keep_weights: bool = False
     model_folder: Path | None = None
 
 
@@ -147,10 +183,25 @@ class Run:
     def image_passes(self) -> int:
         return len(self.selection.train) * self.recipe.epochs
 
-    def job(self, model_folder: Path | None = None) -> Job:
+    @property
+    def image_effort(self) -> float:
+        """Roughly what a training image costs, against others of the same study."""
+        return 0.1 if self.recipe.cached_views else len(self.model.backbones)
+
+    @property
+    def effort(self) -> float:
+        return self.image_passes * self.image_effort
+
+    def job(self, store: Path | None = None, **options: Any) -> Job:
         rows = self.selection
         splits = rows.train.examples(), rows.validation.examples(), rows.test.examples()
-        return Job(self.model, self.recipe, self.seed, rows.classes, *splits, model_folder)
+        return Job(
+            self.key, self.model, self.recipe, self.seed, rows.classes, *splits, store, **options
+        )
+
+
+# One run for each learning rate. Validation chooses among them.
+Candidates = tuple[Run, ...]
 
 
 def settings(spec: Any) -> Any:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from medlib.errors import InputError
+from medlib.spec import Candidates, Run
 
 FORMAT_VERSION = 1
 
@@ -24,12 +25,19 @@ class Record:
     history: list[dict[str, float | None]]
     kept_epoch: int
     seconds: float
-    trainable_params: int
+    sizes: dict[str, int]
     provenance: dict[str, str]
+    diagnostics: dict[str, list] = field(default_factory=dict)
 
     @property
     def validation_score(self) -> float | None:
         return self.history[self.kept_epoch - 1]["validation_score"]
+
+
+def best_on_validation(candidates: Candidates, records: dict[str, Record]) -> Run | None:
+    """Among those that finished; in a tie, the first, which has the lowest learning rate."""
+    finished = [run for run in candidates if run.key in records]
+    return max(finished, key=lambda run: records[run.key].validation_score or 0, default=None)
 
 
 @dataclass(frozen=True)
@@ -51,19 +59,23 @@ class Store:
         """Held while `key` is made. The system frees it when its holder dies."""
         return FileLock(self.folder("locks") / key)
 
-    def model_folder(self, key: str) -> Path:
-        return self.folder("models") / key
+    def weights(self, key: str) -> Path:
+        """What a run learned, where it was asked to keep that."""
+        return self.root / "weights" / f"{key}.safetensors"
 
-    def save(self, key: str, logits: np.ndarray, record: Record) -> None:
-        """Publish a run's test logits (images, classes). The caller holds the key's lock."""
-        # Half precision can tie two logits, so the prediction is taken first.
-        arrays = {
-            "predicted": logits.argmax(axis=1).astype(np.int16),
-            "logits": logits.clip(-6e4, 6e4).astype(np.float16),
-        }
+    def checkpoint(self, key: str) -> Path:
+        return self.root / "checkpoints" / f"{key}.safetensors"
+
+    def save(self, key: str, logits: dict[str, np.ndarray], record: Record) -> None:
+        """Publish a run's logits (images, classes) for each split. The caller holds its lock."""
+        arrays = {}
+        for split, values in logits.items():
+            arrays[f"{split}_logits"] = values.clip(-6e4, 6e4).astype(np.float16)
+            arrays[f"{split}_predicted"] = values.argmax(axis=1).astype(np.int16)
         header = {"format_version": str(FORMAT_VERSION), "record": json.dumps(asdict(record))}
         with publishing(self._path(key)) as partial:
             save_file(arrays, partial, header)
+        self.checkpoint(key).unlink(missing_ok=True)
 
     def record(self, key: str) -> Record | None:
         """None when the run is not stored, or its file was damaged and has to be made again."""
@@ -76,10 +88,17 @@ class Store:
             raise InputError(f"{self._path(key)} was written by a newer medlib. Upgrade medlib.")
         return Record(**json.loads(header["record"]))
 
-    def predicted(self, key: str) -> np.ndarray:
-        """The predicted class of each of the run's test rows, in manifest order."""
+    def predicted(self, key: str, split: str = "test") -> np.ndarray:
+        """The predicted class of each of the run's rows, in manifest order."""
         with safe_open(self._path(key), "numpy") as file:
-            return file.get_tensor("predicted")
+            return file.get_tensor(f"{split}_predicted")
+
+    def logits(self, key: str, split: str = "test") -> np.ndarray:
+        with safe_open(self._path(key), "numpy") as file:
+            logits = file.get_tensor(f"{split}_logits").astype(float)
+        # Half precision can tie two logits, and the prediction was taken before rounding.
+        logits[np.arange(len(logits)), self.predicted(key, split)] += 1e-9
+        return logits
 
     def _path(self, key: str) -> Path:
         return self.root / "runs" / key[:2] / f"{key}.safetensors"

@@ -62,8 +62,8 @@ page = Page(studies.ImageCLEF, globals())
 
 # %%
 page.dataset()
-page.figure("figure_1c", grids.examples(page.study.manifest))
-page.figure("figure_2d", grids.counts(page.study.manifest))
+page.show("figure_1c", grids.examples(page.study.manifest))
+page.show("figure_2d", grids.counts(page.study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost

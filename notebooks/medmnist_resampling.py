@@ -55,8 +55,8 @@ page = Page(studies.MedMNISTResampling, globals())
 
 # %%
 page.dataset()
-page.figure("examples", grids.examples(page.study.manifest))
-page.figure("counts", grids.counts(page.study.manifest))
+page.show("examples", grids.examples(page.study.manifest))
+page.show("counts", grids.counts(page.study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost
@@ -65,7 +65,7 @@ page.figure("counts", grids.counts(page.study.manifest))
 # then thinned by the sampling percentage, and no cell is held out.
 
 # %%
-page.figure("distributions", grids.largest_amounts(page.study.plan.design))
+page.show("distributions", grids.largest_amounts(page.study.plan.design))
 page.plan()
 
 # %%

@@ -57,8 +57,8 @@ page = Page(studies.MedMNISTViews, globals())
 
 # %%
 page.dataset()
-page.figure("figure_1b", grids.examples(page.study.manifest))
-page.figure("figure_2c", grids.counts(page.study.manifest))
+page.show("figure_1b", grids.examples(page.study.manifest))
+page.show("figure_2c", grids.counts(page.study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost

@@ -64,8 +64,8 @@ study = page.study
 
 # %%
 page.dataset()
-page.figure("figure_1a", grids.examples(study.manifest))
-page.figure("counts", grids.counts(study.manifest))
+page.show("figure_1a", grids.examples(study.manifest))
+page.show("counts", grids.counts(study.manifest))
 
 # %% [markdown]
 # ## Making the data uneven (Figures 2a, 2b and A.1)
@@ -77,10 +77,10 @@ page.figure("counts", grids.counts(study.manifest))
 
 # %%
 example = study.uneven_amount("d5_m2_s3")
-page.figure("figure_2a", grids.marginals(study.manifest, example))
-page.figure("figure_2b", grids.hold_out(study.manifest, example, cell=(2, 3), level=75))
+page.show("figure_2a", grids.marginals(study.manifest, example))
+page.show("figure_2b", grids.hold_out(study.manifest, example, cell=(2, 3), level=75))
 uneven = [amount for amount in study.amounts() if amount.series == "uneven"]
-page.figure("figure_a1", grids.amounts(study.manifest, uneven))
+page.show("figure_a1", grids.amounts(study.manifest, uneven))
 
 # %% [markdown]
 # ## The plan and its cost

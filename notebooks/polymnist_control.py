@@ -58,8 +58,8 @@ page = Page(studies.PolyMNISTControl, globals())
 
 # %%
 page.dataset()
-page.figure("examples", grids.examples(page.study.manifest))
-page.figure("counts", grids.counts(page.study.manifest))
+page.show("examples", grids.examples(page.study.manifest))
+page.show("counts", grids.counts(page.study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost

@@ -57,8 +57,8 @@ page = Page(studies.YourGrid, globals())
 
 # %%
 page.dataset()
-page.figure("examples", grids.examples(page.study.manifest))
-page.figure("counts", grids.counts(page.study.manifest))
+page.show("examples", grids.examples(page.study.manifest))
+page.show("counts", grids.counts(page.study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost

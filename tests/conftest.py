@@ -1,6 +1,7 @@
 import functools
 import http.server
 import json
+import shutil
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import settings
 from safetensors.torch import save_file
 
 from medlib.data.pixels import PixelCache
+from medlib.models.checkpoints import find_vit
 from medlib.spec import Preprocessing
 from medlib.store import Store
 from medlib.studies import YourGrid
@@ -17,6 +19,7 @@ from tests.helpers import ROOT, write_table
 
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # as in a worker
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +30,10 @@ def make_backbone(tmp_path_factory):
         folder = tmp_path_factory.mktemp(architecture)
         torch.manual_seed(0)
         network = timm.create_model(architecture, **model_args)
+        for name, weight in network.named_parameters():
+            # As timm starts them, a ViT's features hardly depend on the image.
+            if architecture.startswith("vit") and name.endswith("weight") and weight.ndim > 1:
+                torch.nn.init.kaiming_normal_(weight, nonlinearity="linear")
         keep = "input_size", "fixed_input_size", "first_conv", "classifier", "mean", "std"
         config = {
             "architecture": architecture,
@@ -45,6 +52,39 @@ def make_backbone(tmp_path_factory):
 def tiny_resnet(make_backbone):
     # No narrower: oneDNN crashes on a strided 1x1 convolution of 8 channels-last maps.
     return make_backbone("resnet18", channels=(16, 16, 16, 16), layers=(1, 1, 1, 1))
+
+
+@pytest.fixture(scope="session")
+def vit_store(tmp_path_factory):
+    """Converting a backbone starts a process, so the tests share their conversions."""
+    return Store(tmp_path_factory.mktemp("vits"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vits(make_backbone, vit_store):
+    """Folders of three small ViTs. `general` and `medical` can be coupled."""
+    small = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 2}
+    variants = {
+        "general": {"init_values": 0.5},
+        "medical": {"patch_size": 16, "qk_norm": True},
+        "wide": {"embed_dim": 48, "global_pool": "avg", "reg_tokens": 2, "no_embed_class": True},
+    }
+    folders = {k: make_backbone("vit_tiny_patch16_224", **small | v) for k, v in variants.items()}
+    for folder in folders.values():
+        find_vit(str(folder), vit_store)
+    return folders
+
+
+@pytest.fixture
+def miniature_task(miniature, tiny_vits, tiny_resnet, vit_store, tmp_path):
+    """Like `miniature`, for the adaptation studies."""
+    shutil.copytree(vit_store.root / "backbones", tmp_path / "store/backbones")
+    return miniature | {
+        "backbone": str(tiny_vits["general"]),
+        "medical_backbone": str(tiny_vits["medical"]),
+        "side_backbone": str(tiny_resnet),
+        "image_size": 32,
+    }
 
 
 @pytest.fixture

@@ -63,7 +63,9 @@ def store_predictions(study, predict, validation_score=lambda run: 0.5, skip=())
             predicted = predict(run, run.selection.test.examples().targets)
             history = [{"loss": 1.0, "validation_score": validation_score(run)}]
             logits = np.eye(len(run.selection.classes))[predicted]
-            study.store.save(key, logits, Record(history, 1, 1.0, 1, {"hardware": "none"}))
+            sizes = {"trainable": 5, "head": 1, "backbone": 9, "width": 2, "peak_bytes": 1}
+            record = Record(history, 1, 1.0, sizes, {"hardware": "none"})
+            study.store.save(key, {"test": logits}, record)
 
 
 def write_organs(folder, counts, suffix="", side=28):
@@ -131,3 +133,12 @@ def write_captions(folder, release):
             lines.append(f"{split}_{number}{header[2]}{';'.join(cuis)}")
         (folder / pattern.format(split)).write_text("\n".join(lines))
     return folder
+
+
+def patient_rows(patients):
+    """Four images of each class for each patient, but every fourth patient is healthy."""
+    return pd.DataFrame(
+        {"label": label, "patient": f"p{patient}"}
+        for patient in range(patients)
+        for label in ["healthy"] * 4 + ["infected" if patient % 4 else "healthy"] * 4
+    )

@@ -45,7 +45,7 @@ def test_what_is_left_out_is_counted(captions, miniature):
 
     assert "2 images with none of the organs, 2 with an organ but a blank modality, and 4" in notes
     assert "No image is kept for: vertebral column, lung," in notes
-    assert "for want of a test image: 2 cells (pelvis / PET, stomach / PET)" in notes
+    assert "for want of a test image: 2 cells (pelvis / PET; stomach / PET)" in notes
 
 
 @pytest.mark.parametrize(

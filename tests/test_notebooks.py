@@ -15,6 +15,7 @@ from tests.helpers import (
     ROOT,
     SMALL_ORGANS,
     grid_rows,
+    patient_rows,
     write_captions,
     write_mnist,
     write_organs,
@@ -114,6 +115,31 @@ def test_notebooks_draw_the_papers_figures(run, tmp_path, name, write, parameter
 
     assert status == 0, text
     assert figures(tmp_path / "out") >= {f"figure_{number}" for number in numbers.split()}
+
+
+@pytest.mark.parametrize(
+    ("name", "drawn", "tables"),
+    [
+        ("your_task", "inputs learning_curves confusion calibration", "threshold scores_by_domain"),
+        ("medvtab_tables", "scores_by_method", "table_3 table_3_published leads"),
+        ("gmoe", "gates", "table_4 table_4_published leads"),
+        ("prompt_scaling", "scaling", "table_5 table_6 leads_of_length leads_of_backbone"),
+        ("patient_shift", "patients", "table_7 table_8 table_9 table_9_control"),
+    ],
+)
+def test_adaptation_notebooks(run, miniature_task, tiny_vits, tmp_path, name, drawn, tables):
+    rows = patient_rows(16).assign(domain=["$a^", "<b>"] * 64)
+    parameters = miniature_task | {"data": write_table(tmp_path / "cells", rows)}
+    if name == "gmoe":
+        parameters |= {"control_backbone": tiny_vits["wide"]}
+    if name == "your_task":
+        parameters |= {"methods": ["linear", "vpt-deep"], "seeds": [1, 2]}
+    status, text, markup = run(name, **parameters)
+
+    assert status == 0, text
+    assert "<b>" not in markup
+    assert figures(tmp_path / "out") >= set(drawn.split())
+    assert {path.stem for path in tmp_path.glob("out/*.tex")} >= set(tables.split())
 
 
 def test_other_files_still_go_to_papermills_own_handler(tmp_path, monkeypatch):

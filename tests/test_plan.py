@@ -56,7 +56,7 @@ def test_an_upsampled_specialist_has_the_pooled_total_in_its_own_proportions(mak
     assert len(pooled.train) == 42
     assert counts(axial.train) == [[21, 0], [10, 0], [10, 0]]
     assert counts(coronal.train) == [[0, 14]] * 3
-    assert "at sampling_percent 100, where these cells run out" in study.plan_notes()[-1]
+    assert "at 100%, where these cells run out" in study.plan_notes()[-1]
 
 
 def test_a_few_cells_repeat_no_class_or_domain_and_skip_empty_ones():

@@ -155,14 +155,14 @@ def test_empty_cells_and_tiny_domains_are_shown_apart_and_never_scored_as_zero(
     assert (results.accuracy.query("view != 'pet'")[["mean", "low"]] == 1).all(axis=None)
     assert results.gap_counts().fillna(-1).to_numpy().tolist() == [
         ["scored, but another model has too few images to train", "multi-domain", 4, PET, 0],
-        ["the cell has no test image", "multi-domain", 4, "cyst / axial, normal / pet", -1],
-        ["the cell has no test image", "specialized", 4, "cyst / axial, normal / pet", -1],
+        ["the cell has no test image", "multi-domain", 4, "cyst / axial; normal / pet", -1],
+        ["the cell has no test image", "specialized", 4, "cyst / axial; normal / pet", -1],
         ["too few images to train", "specialized", 4, PET, -1],
     ]
     assert "specialized on pet" in study.plan_notes()[-1]
 
 
-PET = "cyst / pet, mass / pet"
+PET = "cyst / pet; mass / pet"
 
 
 def test_labels_stay_text_in_spreadsheets_and_latex(tmp_path):

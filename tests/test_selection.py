@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from medlib.data.selection import Shuffle, percent_of, scramble
+from medlib.data.manifest import scramble
+from medlib.data.selection import Listed, Shuffle, percent_of
 from tests.helpers import grid_rows, manifest_of
 
 MANIFEST = manifest_of(
@@ -39,6 +40,7 @@ def test_digests_are_equal_exactly_when_the_rows_are(quota, seed, cell, extra):
     changed = quota.copy()
     changed.flat[cell] += extra
     one = take(quota, seed)
+    assert one.digest == Listed(MANIFEST, one.indices()).digest
     for other in take(changed, seed), take(quota, seed + 1), take(quota * 0 + 99, 0):
         assert (one.digest == other.digest) == np.array_equal(one.indices(), other.indices())
 

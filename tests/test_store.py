@@ -5,20 +5,23 @@ from medlib import store as store_module
 from medlib.errors import InputError
 from medlib.store import Record, Store, publishing
 
-RECORD = Record([{"loss": 0.5, "validation_score": None}], 1, 2.0, 10, {"hardware": "none"})
+RECORD = Record(
+    [{"loss": 0.5, "validation_score": None}], 1, 2.0, {"trainable": 10}, {"hardware": "none"}
+)
 
 
 @pytest.fixture
 def store(tmp_path):
     store = Store(tmp_path)
     # Half precision cannot tell the first two logits apart.
-    store.save("abc", np.array([[1.0, 1.0001], [1e9, 0]]), RECORD)
+    store.save("abc", {"test": np.array([[1.0, 1.0001], [1e9, 0]])}, RECORD)
     return store
 
 
 def test_a_run_comes_back_as_it_was_saved(store):
     assert store.record("abc") == RECORD
     assert store.predicted("abc").tolist() == [1, 0]
+    assert store.logits("abc").argmax(axis=1).tolist() == [1, 0]
     assert store.record("abd") is None
 
 

@@ -11,7 +11,6 @@ import pytest
 import timm
 
 from medlib.errors import InputError, RunError
-from medlib.spec import Recipe
 from medlib.studies import YourGrid
 from medlib.sweep import pool
 from tests.helpers import write_table
@@ -149,6 +148,6 @@ def test_a_backbone_that_cannot_run_is_refused_when_the_plan_is_costed(make_stud
 def test_workers_are_spread_over_devices(monkeypatch, gpus, device, workers, expected):
     monkeypatch.setattr(pool, "_gpu_count", lambda: gpus)
 
-    assert pool.worker_devices(device, workers, Recipe()) == expected
+    assert pool.worker_devices(device, workers) == expected
     with pytest.raises(InputError, match="no cuda:2"):
-        pool.worker_devices("cuda:2", None, Recipe())
+        pool.worker_devices("cuda:2", None)

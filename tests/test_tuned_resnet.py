@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from medlib.models.classifier import TunedResNet
 from medlib.models.small_maps import SmallMapConv
+from medlib.models.stock import TunedResNet
 from medlib.train.processor import fast_products
 
 NARROW = {"channels": (8, 8, 16, 16), "layers": (1, 1, 2, 2)}

@@ -1,6 +1,7 @@
 """The one decoder: files or arrays to small uint8 squares, each with a digest of its pixels."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,19 @@ from medlib.spec import Preprocessing
 
 # Raise this when any input would decode, or any dataset be generated, differently.
 DECODER_VERSION = 1
+
+
+def _pad(image: Image.Image, size: tuple[int, int], method: Image.Resampling) -> Image.Image:
+    """Pillow's own `pad` fails on a strip so thin that it rounds to nothing."""
+    width, height = (max(1, round(side * size[0] / max(image.size))) for side in image.size)
+    square = Image.new(image.mode, size)
+    square.paste(
+        image.resize((width, height), method), ((size[0] - width) // 2, (size[1] - height) // 2)
+    )
+    return square
+
+
+RESIZERS: dict[str, Callable] = {"stretch": Image.Image.resize, "crop": ImageOps.fit, "pad": _pad}
 
 
 def read_image(path: Path) -> np.ndarray:
@@ -33,7 +47,7 @@ def shrink(pixels: np.ndarray, preprocessing: Preprocessing) -> tuple[np.ndarray
     digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest()[:16]
     size = (preprocessing.image_size,) * 2
     if pixels.shape[:2] != size:
-        resize = ImageOps.fit if preprocessing.fit == "crop" else Image.Image.resize
+        resize = RESIZERS[preprocessing.fit]
         pixels = np.asarray(resize(Image.fromarray(pixels), size, Image.Resampling.BILINEAR))
     return pixels.reshape(*size, -1), digest
 

@@ -9,14 +9,12 @@ import numpy as np
 
 from medlib.data.manifest import Manifest
 from medlib.data.selection import Quota, Shuffle, percent_of
-from medlib.spec import SMALLEST_BATCH, ModelSpec, Recipe, Run, Selection
+from medlib.spec import SMALLEST_BATCH, Candidates, ModelSpec, Recipe, Run, Selection
 
 POOLED, SPECIALIZED, UPSAMPLED = "multi-domain", "specialized", "specialized-upsampled"
 MODELS = (POOLED, SPECIALIZED, UPSAMPLED)
 
 Domains = tuple[int, ...]
-# One run for each learning rate. Validation chooses among them.
-Candidates = tuple[Run, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +32,8 @@ class Amount:
     validation: np.ndarray
 
     def __str__(self) -> str:
-        return ", ".join(f"{name} {value}" for name, value in self.columns.items())
+        name, percent = self.columns.get("distribution", ""), self.columns["sampling_percent"]
+        return f"{name} {percent}%".strip() if percent == self.x else str(name)
 
 
 def sampled_amounts(

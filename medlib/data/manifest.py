@@ -12,16 +12,19 @@ from medlib.data.pixels import Pixels
 from medlib.errors import InputError, plural, suggest
 
 SPLITS = ("train", "validation", "test")
+LABEL_SEPARATOR = "|"
 
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
     """Rows are sorted by content, so neither file names nor a table's order reach a result.
 
-    `rows` has `label` and `domain` (categorical), `patient` and `split` (blank when unknown),
-    `position` (in the array at `pixels`) and the two halves of a pixel digest. `notes` tell the
-    reader what was left out or made up. Each label is a class of its own, unless `merged_classes`
-    names a class for each.
+    `rows` has `label` and `domain` (categorical); `patient`, `split` and `path` (blank when
+    unknown); `position` in the array at `pixels`; and the two halves of a pixel digest. `notes`
+    tell the reader what was left out or made up.
+
+    Each label is a class of its own, unless `merged_classes` names a class for each, or
+    `multi_label` says that a label joins any number of classes.
     """
 
     name: str
@@ -29,13 +32,17 @@ class Manifest:
     pixels: Path
     notes: tuple[str, ...] = ()
     merged_classes: tuple[str, ...] = ()
+    multi_label: bool = False
 
     @classmethod
     def of(
         cls, name: str, rows: pd.DataFrame, pixels: Pixels, notes: tuple[str, ...] = ()
     ) -> "Manifest":
-        """`rows` has `label` and `domain`, maybe `patient` and `split`, in `pixels`' order."""
-        rows = rows.reindex(columns=["label", "domain", "patient", "split"], fill_value="").assign(
+        """`rows` is in `pixels`' order. Only `label` is required."""
+        rows = rows.reindex(
+            columns=["label", "domain", "patient", "split", "path"], fill_value=""
+        ).assign(
+            path=lambda rows: rows.path.astype(str),
             position=np.arange(len(rows)),
             digest=pixels.digests[:, 0],
             digest_rest=pixels.digests[:, 1],
@@ -64,6 +71,10 @@ class Manifest:
 
     @cached_property
     def classes(self) -> tuple[str, ...]:
+        if self.multi_label:
+            return tuple(
+                sorted(set(LABEL_SEPARATOR.join(self.labels).split(LABEL_SEPARATOR)) - {""})
+            )
         return tuple(sorted(set(self.merged_classes or self.labels)))
 
     @cached_property
@@ -77,8 +88,20 @@ class Manifest:
 
     @cached_property
     def targets(self) -> np.ndarray:
+        if self.multi_label:
+            of_label = [
+                np.isin(self.classes, label.split(LABEL_SEPARATOR)) for label in self.labels
+            ]
+            return np.array(of_label, np.int8)[self.rows.label.cat.codes]
         numbers = [self.classes.index(name) for name in self.merged_classes or self.labels]
         return np.array(numbers)[self.rows.label.cat.codes]
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        """uint64 (rows, 2) of each row's pixels and target. A set of rows hashes to their sum."""
+        names = pd.util.hash_array(np.array(self.merged_classes or self.labels, object))
+        digests = self.rows[["digest", "digest_rest"]].to_numpy()
+        return scramble(digests ^ names[self.rows.label.cat.codes, None])
 
     @cached_property
     def cells(self) -> np.ndarray:
@@ -108,6 +131,14 @@ class Manifest:
         units = self.rows.digest.to_numpy(copy=True)
         units[named] = pd.util.hash_array(self.rows.patient[named].to_numpy(object))
         return units
+
+
+def scramble(numbers: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function: a fixed one-to-one mixing of uint64."""
+    numbers = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
+    return numbers ^ (numbers >> 31)
 
 
 def _in_order(name: str, rows: pd.DataFrame) -> pd.DataFrame:

@@ -43,13 +43,22 @@ def read_organs(folder: Path | None, cache: PixelCache) -> Manifest:
     return read_medmnist(ORGANS_NAME, ORGAN_VIEWS, folder, cache)
 
 
+def read_file(path: Path, cache: PixelCache) -> Manifest:
+    """One 2D set with one label an image, from a file with its published name."""
+    flag, _, size = path.stem.partition("_")
+    info = catalogue().get(flag, {})
+    if f"url_{size}".rstrip("_") not in info or "3d" in flag or "multi-label" in info["task"]:
+        raise InputError(f"data: {path.name} is not named as a 2D MedMNIST set with single labels.")
+    return read_medmnist(info["python_class"], {flag: ""}, path.parent, cache, int(size or 28))
+
+
 def read_medmnist(
-    name: str, domains: dict[str, str], folder: Path | None, cache: PixelCache
+    name: str, domains: dict[str, str], folder: Path | None, cache: PixelCache, size: int = 0
 ) -> Manifest:
     """`domains` maps each MedMNIST set to its domain. Without a folder the files are downloaded."""
     # The paper's 32 px input is the 28 px release, enlarged.
     wanted = cache.preprocessing.image_size
-    size = 28 if wanted <= 32 else next((size for size in SIZES if size >= wanted), SIZES[-1])
+    size = size or (28 if wanted <= 32 else next((s for s in SIZES if s >= wanted), SIZES[-1]))
     suffix = "" if size == 28 else f"_{size}"
     paths, tables, notes = [], [], []
     for flag, domain in domains.items():

@@ -33,10 +33,10 @@ class PixelCache:
 
     def of_files(self, paths: Sequence[Path], origins: Sequence[str] | None = None) -> Pixels:
         """`origins` say where each file was named, for the message that lists the bad ones."""
-        names = origins or [str(path) for path in paths]
-        missing = [name for name, path in zip(names, paths, strict=True) if not path.is_file()]
-        _refuse(missing, "not found")
-        return self._cached(stamps(paths), len(paths), lambda: self._decode(paths, names))
+        _refuse_missing(paths, origins)
+        return self._cached(
+            stamps(paths), len(paths), lambda: decode_files(paths, self.preprocessing, origins)
+        )
 
     def of_arrays(
         self, identity: object, count: int, images: Callable[[], Iterable[np.ndarray]]
@@ -61,22 +61,27 @@ class PixelCache:
                     partial.write_bytes(digests)
         return Pixels(path, np.fromfile(digest_path, "<u8").reshape(count, 2))
 
-    def _decode(self, paths: Sequence[Path], names: Sequence[str]) -> Iterator[Shrunk]:
-        unreadable: dict[int, str] = {}
 
-        def decode(index: int) -> Shrunk | None:
-            try:
-                return shrink(read_image(paths[index]), self.preprocessing)
-            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-                unknown = isinstance(error, Image.UnidentifiedImageError)
-                unreadable[index] = f"{names[index]} ({'not an image' if unknown else error})"
-                return None
+def decode_files(
+    paths: Sequence[Path], preprocessing: Preprocessing, origins: Sequence[str] | None = None
+) -> Iterator[Shrunk]:
+    """Yields each readable image, and then raises one error that lists the others."""
+    _refuse_missing(paths, origins)
+    unreadable: dict[int, str] = {}
 
-        # Pillow releases the interpreter lock, so threads use every core.
-        with ThreadPoolExecutor(joblib.cpu_count()) as threads:
-            for start in range(0, len(paths), 1024):
-                yield from filter(None, threads.map(decode, range(len(paths))[start:][:1024]))
-        _refuse([unreadable[index] for index in sorted(unreadable)], "could not be read")
+    def decode(index: int) -> Shrunk | None:
+        try:
+            return shrink(read_image(paths[index]), preprocessing)
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+            unreadable[index] = f"{(origins or paths)[index]} ({cause})"
+            return None
+
+    # Pillow releases the interpreter lock, so threads use every core.
+    with ThreadPoolExecutor(joblib.cpu_count()) as threads:
+        for start in range(0, len(paths), 1024):
+            yield from filter(None, threads.map(decode, range(len(paths))[start:][:1024]))
+    _refuse([unreadable[index] for index in sorted(unreadable)], "could not be read")
 
 
 def stamps(paths: Iterable[Path]) -> list[tuple]:
@@ -98,6 +103,11 @@ def _write(path: Path, images: Iterable[Shrunk], count: int, size: int) -> bytes
         array[index] = image
         digests.append(digest)
     return b"".join(digests)
+
+
+def _refuse_missing(paths: Sequence[Path], origins: Sequence[str] | None) -> None:
+    names = zip(origins or paths, paths, strict=True)
+    _refuse([str(name) for name, path in names if not path.is_file()], "not found")
 
 
 def _refuse(problems: list[str], what: str) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
-from PIL import Image
 
 from medlib.data.decode import read_image
+from medlib.data.folders import images_under
 from medlib.data.manifest import Manifest
 from medlib.data.mnist import SIDE, Digits, read_digits, shipped_digits
 from medlib.data.pixels import PixelCache
@@ -86,11 +86,9 @@ def _split_handwritings(digits: Digits) -> pd.DataFrame:
 
 def _photographs(paths: Sequence[Path]) -> list[np.ndarray]:
     """A folder stands for the images in it, in order of name."""
-    suffixes = Image.registered_extensions()
     photographs = []
     for given in paths:
-        inside = sorted(p for p in given.glob("[!.]*") if p.suffix.lower() in suffixes)
-        for path in inside or [given]:
+        for path in images_under(given, recursive=False) or [given]:
             try:
                 photographs.append(read_image(path))
             except (OSError, ValueError) as error:

@@ -9,16 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from medlib.data.manifest import Manifest
+from medlib.data.manifest import Manifest, scramble
 from medlib.spec import Examples
-
-
-def scramble(numbers: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function: a fixed one-to-one mixing of uint64."""
-    numbers = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
-    return numbers ^ (numbers >> 31)
 
 
 class Shuffle:
@@ -29,14 +21,11 @@ class Shuffle:
         self.counts = manifest.counts[split]
         self.starts = self.counts.cumsum() - self.counts.ravel()
         rows = manifest.split_rows[split]
-        digests = manifest.rows[["digest", "digest_rest"]].to_numpy()[rows]
-        order = np.lexsort(
-            (scramble(digests[:, 0] ^ scramble(np.array([seed]))), manifest.cells[rows])
-        )
-        self.order = rows[order]
-        # A set of rows hashes to the sum of their hashes, so a quota costs a subtraction a cell.
-        hashes = scramble(digests ^ scramble(manifest.targets[rows])[:, None])[order]
-        self.running_hash = np.vstack([np.zeros((1, 2), np.uint64), hashes.cumsum(axis=0)])
+        places = scramble(manifest.rows.digest.to_numpy()[rows] ^ scramble(np.array([seed])))
+        self.order = rows[np.lexsort((places, manifest.cells[rows]))]
+        # With running sums, the digest of a quota costs one subtraction for each cell.
+        running = manifest.hashes[self.order].cumsum(axis=0)
+        self.running_hash = np.vstack([np.zeros((1, 2), np.uint64), running])
 
     def take(self, quota: np.ndarray) -> "Quota":
         """At most `quota[label, domain]` rows of each cell."""
@@ -53,8 +42,7 @@ class Quota:
     @cached_property
     def digest(self) -> str:
         running, starts = self.shuffle.running_hash, self.shuffle.starts
-        high, low = (running[starts + self.counts] - running[starts]).sum(axis=0).tolist()
-        return f"{high:016x}{low:016x}"
+        return _summed(running[starts + self.counts] - running[starts])
 
     def __len__(self) -> int:
         return int(self.counts.sum())
@@ -65,10 +53,36 @@ class Quota:
         return np.sort(np.concatenate(parts))
 
     def examples(self) -> Examples:
-        manifest, rows = self.shuffle.manifest, self.indices()
+        return Listed(self.shuffle.manifest, self.indices()).examples()
+
+
+@dataclass(frozen=True, eq=False)
+class Listed:
+    """Rows by their ascending numbers."""
+
+    manifest: Manifest
+    rows: np.ndarray
+
+    @cached_property
+    def digest(self) -> str:
+        return _summed(self.manifest.hashes[self.rows])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def indices(self) -> np.ndarray:
+        return self.rows
+
+    def examples(self) -> Examples:
+        positions = self.manifest.rows.position.to_numpy()[self.rows]
         return Examples(
-            manifest.pixels, manifest.rows.position.to_numpy()[rows], manifest.targets[rows]
+            self.manifest.pixels, positions, self.manifest.targets[self.rows], self.digest
         )
+
+
+def _summed(hashes: np.ndarray) -> str:
+    high, low = hashes.sum(axis=0).tolist()
+    return f"{high:016x}{low:016x}"
 
 
 def percent_of(counts: np.ndarray, percent: float) -> np.ndarray:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from medlib.data import imageclef, medmnist, mnist, polymnist
+from medlib.data import covid_ct, folders, imageclef, malaria, medmnist, mnist, polymnist
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.table import Columns, read_table
-from medlib.errors import InputError
+from medlib.errors import InputError, listing
 
 TABLE_NAME = "labels.csv"
 
@@ -38,7 +38,7 @@ def open_dataset(
         raise InputError(f"data: there is no file or folder {path}.\n{source.advice}")
     if path and (path / TABLE_NAME).is_file():
         path = path / TABLE_NAME
-    if path and path.suffix == ".npz" and path.name.startswith(tuple(medmnist.ORGAN_VIEWS)):
+    if path and source.columns.for_grid and path.match("organ[acs]mnist*.npz"):
         path = path.parent
     if source.columns != Columns() and not (path and path.is_file()):
         raise InputError("label_column, domain_column and patient_column need a table as data.")
@@ -52,7 +52,9 @@ def open_dataset(
 
 def _read(path: Path, source: Source, cache: PixelCache) -> Manifest:
     if path.is_file():
-        if path.suffix.lower() in (".npz", ".xlsx", ".xls", ".ods", ".zip"):
+        if path.suffix == ".npz":
+            return medmnist.read_file(path, cache)
+        if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".zip"):
             raise InputError(f"data: {path.name} is not a CSV table.\n{source.advice}")
         return read_table(path, source.columns, cache)
     if medmnist.holds_organs(path):
@@ -61,7 +63,18 @@ def _read(path: Path, source: Source, cache: PixelCache) -> Manifest:
         return polymnist.from_mnist(path, source.backgrounds, cache)
     if root := polymnist.release_root(path):
         return polymnist.read_release(root, cache)
+    if root := malaria.malaria_root(path):
+        return malaria.read_malaria(root, cache)
+    if covid_ct.holds_covid_ct(path):
+        return covid_ct.read_covid_ct(path, cache)
+    if tables := sorted(table.name for table in path.glob("*.csv")):
+        raise InputError(
+            f"data: {path} holds {listing(tables)}. Give the table of images as data or, to take "
+            f"subfolders as classes, move the tables out.\n{source.advice}"
+        )
+    if manifest := folders.read_class_folders(path, cache):
+        return manifest
     raise InputError(
-        f"data: {path} holds no {TABLE_NAME}, and is laid out as none of Organ{{A,C,S}}MNIST, "
-        f"MNIST, PolyMNIST and ImageCLEFmedical.\n{source.advice}"
+        f"data: {path} holds no {TABLE_NAME}, no class folders and no dataset that medlib knows.\n"
+        + source.advice
     )

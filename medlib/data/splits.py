@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from medlib.data.manifest import Manifest
-from medlib.data.selection import Shuffle, scramble
+from medlib.data.manifest import Manifest, scramble
+from medlib.data.selection import Shuffle
 from medlib.errors import InputError, plural
 
 VALIDATION_FRACTION, TEST_FRACTION = 0.25, 0.2

@@ -3,12 +3,12 @@
 import csv
 import io
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
-from medlib.data.manifest import Manifest
+from medlib.data.manifest import LABEL_SEPARATOR, Manifest
 from medlib.data.pixels import PixelCache
 from medlib.errors import InputError, listing, plural, suggest
 
@@ -17,53 +17,67 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+FLAG_NAMES = {
+    **dict.fromkeys(["1", "1.0", "1,0", "true", "yes"], True),
+    **dict.fromkeys(["0", "0.0", "0,0", "false", "no"], False),
+}
 # Missing such a column would let one patient into training and test.
 PATIENT_HEADERS = ("patient", "patientid", "subject", "subjectid")
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Headers that differ from `label`, `domain` and `patient`, or from the study's `usual` two."""
+    """Headers that differ from `label`, `domain` and `patient`, or from the study's `usual` two.
 
-    label: str | None = None
+    A grid needs a domain for each image. A task does not, and its images may have several labels:
+    joined by `|` in one column, or as several columns of 0 and 1.
+    """
+
+    label: str | tuple[str, ...] | None = None
     domain: str | None = None
     patient: str | None = None
     usual: tuple[str, str] = field(default=("label", "domain"), compare=False)
+    for_grid: bool = field(default=True, compare=False)
 
 
 def read_table(path: Path, columns: Columns, cache: PixelCache) -> Manifest:
     """Image paths are relative to the table. Rows are numbered as in a spreadsheet."""
     table = read_cells(path, "path")
-    rows = pd.DataFrame({"path": column(table, "path", path).str.replace("\\", "/")})
     headers = [_plain(header) for header in table.columns]
-    for name, usual in zip(("label", "domain"), columns.usual, strict=True):
-        header = usual if name not in headers and usual in headers else name
-        rows[name] = column(table, getattr(columns, name) or header, path, f"{name}_column")
-    if patient := columns.patient or next((h for h in PATIENT_HEADERS if h in headers), None):
-        rows["patient"] = column(table, patient, path, "patient_column")
+    label, domain = (
+        usual if name not in headers and usual in headers else name
+        for name, usual in zip(("label", "domain"), columns.usual, strict=True)
+    )
+    rows = pd.DataFrame({"path": _filled(column(table, "path", path), "path", path)})
+    rows["path"] = rows.path.str.replace("\\", "/")
+    rows["label"], multi_label = _labels(table, columns.label or label, columns.for_grid, path)
+    notes = ["An image may have several labels."] if multi_label else []
+    if columns.for_grid or columns.domain or domain in headers:
+        rows["domain"] = column(table, columns.domain or domain, path, "domain_column")
+        _refuse_two_spellings(rows.domain, path)
+        if not columns.for_grid:
+            rows["domain"] = rows.domain.replace("", "(blank)")
+        elif (blank := rows.domain == "").any():
+            notes.append(f"Left out: {plural(blank.sum(), 'image')} whose domain is blank.")
+            rows = rows[~blank].copy()
+    if rows.empty:
+        raise InputError(f"{path.name} lists no image{' with a domain' * columns.for_grid}.")
     if "split" in headers:
         rows["split"] = _splits(column(table, "split", path), path)
-    for name in "path", "label":
-        if blank := rows.index[rows[name] == ""].astype(str).tolist():
-            raise InputError(f"{path.name}: the {name} is blank in row {listing(blank)}.")
-    for name in "label", "domain":
-        _refuse_two_spellings(rows[name], path)
-
-    notes = []
-    if (blank := rows.domain == "").any():
-        notes.append(f"Left out: {plural(blank.sum(), 'image')} whose domain is blank.")
-        rows = rows[~blank]
-    if rows.empty:
-        raise InputError(f"{path.name} lists no image with a domain.")
-    if not patient:
+    if patient := columns.patient or next((h for h in PATIENT_HEADERS if h in headers), None):
+        rows["patient"] = column(table, patient, path, "patient_column")
+        if unknown := (rows.patient == "").sum():
+            notes.append(
+                f"With no patient, and each counted as its own: {plural(unknown, 'image')}."
+            )
+    else:
         notes.append("The table names no patients, so each image counts as its own patient.")
-    elif unknown := (rows.patient == "").sum():
-        notes.append(f"With no patient, and each counted as its own: {plural(unknown, 'image')}.")
     pixels = cache.of_files(
         [path.parent / Path(image).expanduser() for image in rows.path],
         [f"{path.name}, row {row}: {image}" for row, image in rows.path.items()],
     )
-    return Manifest.of(f"{path.absolute().parent.name}/{path.name}", rows, pixels, tuple(notes))
+    manifest = Manifest.of(f"{path.absolute().parent.name}/{path.name}", rows, pixels, tuple(notes))
+    return replace(manifest, multi_label=multi_label)
 
 
 def read_cells(path: Path, known_header: str) -> pd.DataFrame:
@@ -119,6 +133,37 @@ def column(table: pd.DataFrame, name: str, path: Path, parameter: str = "") -> p
             + (f" Name the right one with {parameter}." if parameter else "")
         )
     return found.iloc[:, 0].str.normalize("NFC") if parameter else found.iloc[:, 0]
+
+
+def _labels(
+    table: pd.DataFrame, header: str | tuple[str, ...], single: bool, path: Path
+) -> tuple[pd.Series, bool]:
+    """Each row's label, and whether labels join several classes."""
+    if isinstance(header, tuple) and len(header) > 1:
+        flags = pd.DataFrame({name: _flags(column(table, name, path), path) for name in header})
+        return flags.apply(lambda row: LABEL_SEPARATOR.join(sorted(row.index[row])), axis=1), True
+    values = column(table, header if isinstance(header, str) else header[0], path, "label_column")
+    values = _filled(values, "label", path).rename("label")
+    if single or not values.str.contains(LABEL_SEPARATOR, regex=False).any():
+        _refuse_two_spellings(values, path)
+        return values, False
+    parts = values.str.split(LABEL_SEPARATOR).explode().str.strip()
+    _refuse_two_spellings(parts, path)
+    return parts.groupby(level=0).agg(lambda p: LABEL_SEPARATOR.join(sorted(set(p) - {""}))), True
+
+
+def _flags(values: pd.Series, path: Path) -> pd.Series:
+    flags = values.str.casefold().map(FLAG_NAMES)
+    if flags.isna().any():
+        row = flags.index[flags.isna()][0]
+        raise InputError(f"{path.name}, row {row}: {values.name} is {values[row]!r}, not 0 or 1.")
+    return flags.astype(bool)
+
+
+def _filled(values: pd.Series, name: str, path: Path) -> pd.Series:
+    if blank := values.index[values == ""].astype(str).tolist():
+        raise InputError(f"{path.name}: the {name} is blank in row {listing(blank)}.")
+    return values
 
 
 def _splits(values: pd.Series, path: Path) -> pd.Series:

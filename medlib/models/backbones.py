@@ -1,9 +1,10 @@
-"""Find a backbone's weights and identify them, without importing torch."""
+"""Backbones as folders in timm's format, found and identified without importing torch."""
 
 import hashlib
 import json
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -12,6 +13,7 @@ from medlib.errors import InputError
 from medlib.spec import Backbone, digest_of
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+ALEXNET = "alexnet"
 
 
 def find_backbone(name: str) -> Backbone:
@@ -22,44 +24,61 @@ def find_backbone(name: str) -> Backbone:
     elif len(folder.parts) > 1:
         raise InputError(f"backbone: there is no folder {folder}.")
     else:
-        name = name if "." in name else _with_default_tag(name)
-        _fetch(name, CONFIG)
-        folder = _fetch(name, WEIGHTS).parent
+        name = with_default_tag(name)
+        fetch(f"timm/{name}", [CONFIG])
+        folder = fetch(f"timm/{name}", [WEIGHTS]).parent
     try:
-        config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
-        architecture = config["architecture"], config.get("model_args")
-        with (folder / WEIGHTS).open("rb") as file:
-            weights = hashlib.file_digest(file, "sha256").hexdigest()
+        config = read_config(folder)
+        inputs = [config["pretrained_cfg"].get(statistic) for statistic in ("mean", "std")]
+        identity = (
+            config["architecture"],
+            config.get("model_args"),
+            inputs,
+            sha256(folder / WEIGHTS),
+        )
     except (OSError, KeyError, ValueError) as error:
         raise InputError(
             f"backbone: {folder} must hold timm's {CONFIG} and {WEIGHTS} ({error})."
         ) from None
-    return Backbone(digest_of(architecture, weights), name, folder.resolve())
+    return Backbone(digest_of(*identity), name, folder.resolve())
 
 
-def _fetch(name: str, filename: str) -> Path:
+def read_config(folder: Path, name: str = CONFIG) -> dict:
+    return json.loads((folder / name).read_text(encoding="utf-8"))
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fetch(repository: str, filenames: Sequence[str]) -> Path:
+    """The first of these files that a Hugging Face repository has."""
     try:
         # The cached copy comes first: a study needs no network, and its keys stay put.
-        cached = try_to_load_from_cache(f"timm/{name}", filename)
-        return Path(
-            cached if isinstance(cached, str) else hf_hub_download(f"timm/{name}", filename)
-        )
-    except Exception as error:
-        raise InputError(
-            f"backbone: could not download {name!r} ({type(error).__name__}). Check the name, or "
-            f"save {CONFIG} and {WEIGHTS} from https://huggingface.co/timm/{name} in a folder "
-            "and give that folder as backbone."
-        ) from None
-
-
-def _with_default_tag(architecture: str) -> str:
-    """Ask timm which weights a bare name such as `resnet50` means, in a process of its own."""
-    script = "import sys, timm; print(timm.get_pretrained_cfg(sys.argv[1]).tag)"
-    answer = subprocess.run(
-        [sys.executable, "-c", script, architecture], capture_output=True, text=True
+        cached = [try_to_load_from_cache(repository, filename) for filename in filenames]
+    except ValueError:
+        raise InputError(f"backbone: {repository!r} is no file, folder or model name.") from None
+    if found := [path for path in cached if isinstance(path, str)]:
+        return Path(found[0])
+    for filename in filenames:
+        try:
+            return Path(hf_hub_download(repository, filename))
+        except Exception as error:
+            cause = type(error).__name__
+    raise InputError(
+        f"backbone: {repository} is no file or folder here, and could not be downloaded ({cause}). "
+        f"Check the name, or save the weights and JSON files of huggingface.co/{repository} "
+        "in a folder, and give that folder."
     )
+
+
+def with_default_tag(name: str) -> str:
+    """Ask timm which weights a bare name such as `resnet50` means, in a process of its own."""
+    if "." in name:
+        return name
+    script = "import sys, timm; print(timm.get_pretrained_cfg(sys.argv[1]).tag)"
+    answer = subprocess.run([sys.executable, "-P", "-c", script, name], capture_output=True)
     if answer.returncode:
-        raise InputError(
-            f"backbone: {architecture!r} is neither a folder nor one of timm's pretrained models."
-        )
-    return f"{architecture}.{answer.stdout.split()[-1]}"
+        raise InputError(f"backbone: {name!r} is no file or folder, and none of timm's models.")
+    return f"{name}.{answer.stdout.split()[-1].decode()}"

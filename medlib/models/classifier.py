@@ -1,125 +1,62 @@
-"""Ordinary modules from images to logits, built from a model spec."""
+"""What the training loop needs of a model."""
 
-import copy
-import json
-from collections.abc import Callable
-from functools import lru_cache
-
-import timm
-import torch
 from torch import Tensor, nn
 
-from medlib.models.backbones import CONFIG
-from medlib.models.small_maps import SmallMapConv, cheaper_form
-from medlib.spec import Backbone, ModelSpec
 
+class Pretrained(nn.Module):
+    """A backbone inside a classifier, with the config that rebuilds it."""
 
-class Classifier(nn.Module):
-    """A timm network that takes grey or colour images (batch, 1 or 3, side, side)."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-        # Counted before any tuning, so that it describes the stock network.
-        self.trainable_params = sum(p.numel() for p in network.parameters() if p.requires_grad)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.network(images.expand(-1, 3, -1, -1))
+    network: nn.Module
+    config: dict
 
     def stock_state(self) -> dict[str, Tensor]:
         """The weights as stock timm names and shapes them."""
         return self.network.state_dict()
 
 
-class TunedResNet(Classifier):
-    """A timm ResNet at one input size: the same function and training for less arithmetic."""
+class Classifier(nn.Module):
+    """From images in [0, 1], (batch, 1 or 3, side, side), to logits."""
 
-    def __init__(self, network: timm.models.ResNet, input_size: int) -> None:
-        super().__init__(network.to(memory_format=torch.channels_last))
-        for name, (conv, side) in _convolutions(network, input_size).items():
-            if replacement := cheaper_form(conv, side):
-                network.set_submodule(name, replacement)
-        if isinstance(network.conv1, nn.Conv2d):
-            network.conv1 = GreyAwareStem(network.conv1)  # type: ignore[assignment]
-        if isinstance(network.act1, nn.ReLU) and isinstance(network.maxpool, nn.MaxPool2d):
-            # The two commute, and after pooling there is a quarter as much to rectify.
-            network.act1, network.maxpool = network.maxpool, network.act1
-        # Dead taps get no gradient but still decay. One number stands in for them all.
-        self.dead_tap_scale = nn.Parameter(torch.ones(()))
+    # For a method whose first part is frozen: names that part, so that its output can be cached.
+    prefix_name = ""
 
     def forward(self, images: Tensor) -> Tensor:
-        if not isinstance(self.network.conv1, GreyAwareStem):
-            images = images.expand(-1, 3, -1, -1)
-        # Optimisers skip a parameter without a gradient, so give it one of zero.
-        return self.network(images) + 0 * self.dead_tap_scale
+        return self.from_prefix(self.prefix(images))
 
-    @torch.no_grad()
-    def stock_state(self) -> dict[str, Tensor]:
-        state = self.network.state_dict()
-        for name, module in self.network.named_modules():
-            if isinstance(module, SmallMapConv):
-                state[f"{name}.weight"] = module.as_kernel(module.weight, self.dead_tap_scale)
-        return state
+    def prefix(self, images: Tensor) -> Tensor:
+        raise NotImplementedError
 
+    def from_prefix(self, features: Tensor) -> Tensor:
+        raise NotImplementedError
 
-class GreyAwareStem(nn.Module):
-    """Convolves a grey image once, with the kernel summed over its three channels."""
+    def sizes(self) -> dict[str, int]:
+        """Parameter counts, `trainable` among them."""
+        raise NotImplementedError
 
-    def __init__(self, conv: nn.Conv2d) -> None:
-        super().__init__()
-        self.weight, self.stride, self.padding = conv.weight, conv.stride, conv.padding
+    def undecayed(self) -> list[nn.Parameter]:
+        """Parameters that take no weight decay."""
+        return []
 
-    def forward(self, images: Tensor) -> Tensor:
-        weight = self.weight.sum(dim=1, keepdim=True) if images.shape[1] == 1 else self.weight
-        # With one channel the layout is ambiguous, and only `to` makes it channels-last.
-        weight = weight.to(memory_format=torch.channels_last)
-        return nn.functional.conv2d(images, weight, None, self.stride, self.padding)
+    def diagnostics(self) -> dict[str, list]:
+        """What to record about the model, as of the images that it last predicted."""
+        return {}
 
+    def backbones(self) -> list[Pretrained]:
+        return [module for module in self.modules() if isinstance(module, Pretrained)]
 
-def build(
-    spec: ModelSpec, class_count: int, input_size: int, seed: int, device: torch.device
-) -> Classifier:
-    """A fresh classifier. `seed` also starts torch's generator for the training that follows."""
-    networks = [
-        copy.deepcopy(_pretrained(backbone, input_size)).to(device) for backbone in spec.backbones
-    ]
-    torch.manual_seed(seed)
-    return METHODS[spec.method](*networks, class_count, input_size, **dict(spec.options)).to(device)
+    def learned_state(self) -> dict[str, Tensor]:
+        """All that training changes: trainable weights and running statistics."""
+        frozen = {name for name, weight in self.named_parameters() if not weight.requires_grad}
+        return {name: value for name, value in self.state_dict().items() if name not in frozen}
 
+    def load_learned(self, state: dict[str, Tensor]) -> None:
+        self.load_state_dict(self.state_dict() | state)
 
-def full(network: nn.Module, class_count: int, input_size: int) -> Classifier:
-    """Train every weight, under a new linear head."""
-    device = next(network.parameters()).device
-    network.reset_classifier(class_count)  # type: ignore[operator]
-    network.to(device)
-    if type(network) is timm.models.ResNet:
-        return TunedResNet(network, input_size)
-    return Classifier(network)
-
-
-METHODS: dict[str, Callable[..., Classifier]] = {"full": full}
-
-
-@lru_cache(maxsize=2)
-def _pretrained(backbone: Backbone, input_size: int) -> nn.Module:
-    config = json.loads((backbone.folder / CONFIG).read_text(encoding="utf-8"))
-    size: dict = (
-        {"img_size": input_size} if config["pretrained_cfg"].get("fixed_input_size") else {}
-    )
-    return timm.create_model(f"local-dir:{backbone.folder}", pretrained=True, **size)
-
-
-def _convolutions(network: nn.Module, input_size: int) -> dict[str, tuple[nn.Conv2d, int]]:
-    """Each plain convolution by name, with the side of the maps that it receives."""
-    found = {name: module for name, module in network.named_modules() if type(module) is nn.Conv2d}
-    sides: dict[nn.Module, int] = {}
-    hooks = [
-        conv.register_forward_pre_hook(lambda conv, maps: sides.update({conv: maps[0].shape[-1]}))
-        for conv in found.values()
-    ]
-    with torch.no_grad():
-        network.eval()(next(network.parameters()).new_zeros(1, 3, input_size, input_size))
-    network.train()
-    for hook in hooks:
-        hook.remove()
-    return {name: (conv, sides[conv]) for name, conv in found.items()}
+    def own_state(self) -> dict[str, Tensor]:
+        """The weights outside the backbones."""
+        inside = tuple(
+            f"{name}." if name else ""
+            for name, module in self.named_modules()
+            if isinstance(module, Pretrained)
+        )
+        return {k: value for k, value in self.state_dict().items() if not k.startswith(inside)}

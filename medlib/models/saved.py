@@ -1,35 +1,87 @@
-"""Trained models on disk, as folders that stock timm opens with `local-dir:`."""
+"""Trained models on disk, whole: they need neither the store nor the network.
+
+The folder is the first backbone in timm's format, as training left it. `second/` is the other
+backbone, if there is one, and `method.safetensors` has the weights outside both.
+"""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from safetensors.torch import save_file
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
-from medlib.models.backbones import CONFIG, WEIGHTS
+from medlib.errors import InputError
+from medlib.models.backbones import CONFIG, WEIGHTS, read_config, sha256
 from medlib.models.classifier import Classifier
-from medlib.spec import Job
+from medlib.models.methods import STOCK
+from medlib.models.networks import Networks, build
+from medlib.models.stock import Stock
+from medlib.spec import Backbone, Job, ModelSpec, Preprocessing
 from medlib.store import publishing
 
 FORMAT_VERSION = 1
+OWN_WEIGHTS, SECOND = "method.safetensors", "second"
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    classifier: Classifier
+    classes: list[str]
+    multi_label: bool
+    preprocessing: Preprocessing
 
 
 def save_model(model: Classifier, job: Job, folder: Path) -> None:
-    """The config is written last, so a folder that has one is complete."""
-    source = job.model.backbones[0].folder
-    config = json.loads((source / CONFIG).read_text(encoding="utf-8"))
-    side = job.recipe.preprocessing.input_size
-    head = {"num_classes": len(job.classes), "label_names": job.classes}
-    # The whole image goes in unnormalised, whatever the backbone was pretrained with.
-    inputs = {"input_size": [3, side, side], "crop_pct": 1.0, "mean": [0.0] * 3, "std": [1.0] * 3}
-    config["pretrained_cfg"] |= head | inputs
-    if config["pretrained_cfg"].get("fixed_input_size"):
-        config["model_args"] = config.get("model_args", {}) | {"img_size": side}
-    config["medlib"] = {
+    """The first config is written last, so a folder that has one is complete."""
+    (folder / CONFIG).unlink(missing_ok=True)
+    first, *others = model.backbones()
+    for backbone in others:
+        write_backbone(folder / SECOND, backbone.config, backbone.stock_state())
+    write_tensors(folder / OWN_WEIGHTS, model.own_state())
+    about = {
         "format_version": FORMAT_VERSION,
+        "method": job.model.method,
+        "options": dict(job.model.options),
+        "backbones": [backbone.name for backbone in job.model.backbones],
+        "multi_label": job.train.targets.ndim == 2,
         "preprocessing": asdict(job.recipe.preprocessing),
     }
-    with publishing(folder / WEIGHTS) as partial:
-        save_file({k: v.cpu().contiguous() for k, v in model.stock_state().items()}, partial)
+    config = first.config | {"label_names": job.classes, "medlib": about}
+    write_backbone(folder, config, first.stock_state())
+
+
+def load_model(folder: Path, device: torch.device) -> SavedModel:
+    try:
+        config = read_config(folder)
+        about, classes = config["medlib"], config["label_names"]
+        if about["format_version"] > FORMAT_VERSION:
+            raise InputError("it was saved by a newer medlib")
+        preprocessing = Preprocessing(**about["preprocessing"])
+        folders = [folder, folder / SECOND][: len(about["backbones"])]
+        backbones = tuple(Backbone(sha256(f / WEIGHTS), f.name, f) for f in folders)
+        side = preprocessing.input_size
+        if about["method"] == STOCK:
+            model: Classifier = Stock(Networks(backbones, side, device).stock(0)[0]).to(device)
+        else:
+            spec = ModelSpec(backbones, about["method"], tuple(about["options"].items()))
+            with torch.random.fork_rng(devices=[]):
+                model = build(spec, len(classes), side, 0, device)
+            own = load_file(folder / OWN_WEIGHTS)
+            model.load_learned({name: own[name] for name in model.own_state()})
+    except (OSError, KeyError, ValueError, SafetensorError) as error:
+        raise InputError(f"{folder} is not a model that this medlib can open ({error}).") from None
+    return SavedModel(model.eval(), classes, about["multi_label"], preprocessing)
+
+
+def write_backbone(folder: Path, config: dict, state: dict[str, Tensor]) -> None:
+    write_tensors(folder / WEIGHTS, state)
     with publishing(folder / CONFIG) as partial:
-        partial.write_text(json.dumps(config | head, indent=2), encoding="utf-8")
+        partial.write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def write_tensors(path: Path, state: dict[str, Tensor], header: dict | None = None) -> None:
+    with publishing(path) as partial:
+        save_file({k: value.cpu().contiguous() for k, value in state.items()}, partial, header)

@@ -7,72 +7,61 @@ import numpy as np
 import pandas as pd
 
 from medlib.data.grid import POOLED, Design
-from medlib.errors import RunError, listing
+from medlib.errors import listing
 from medlib.report import bootstrap
 from medlib.report.grid_scores import ALL_CELLS, METRICS, GridScores
+from medlib.report.results import Results, Table, seed_notes, with_interval, with_spread
 
 
 @dataclass(frozen=True)
-class GridResults:
+class GridResults(Results):
     """Scores run from 0 to 1. A difference is the pooled model's score minus `model`'s.
 
     The four tables of averages give `mean`, its `sd` over seeds and its 95% interval from `low`
     to `high`. `gaps` has the rows of `scores` that they leave out or that blank them, and why.
     """
 
-    title: str
     class_count: int
     x_labels: dict[str, str]
-    runs: pd.DataFrame
-    scores: pd.DataFrame
     gaps: pd.DataFrame
     accuracy: pd.DataFrame
     differences: pd.DataFrame
     auc: pd.DataFrame
     auc_differences: pd.DataFrame
 
-    @property
-    def failures(self) -> pd.DataFrame:
-        return self.runs.loc[self.runs.error != "", ["description", "learning_rate", "error"]]
+    def caveats(self) -> list[Table]:
+        caption = "These trials are in no average. gaps.csv lists each of them."
+        return [*super().caveats(), Table(self.gap_counts(), caption)]
 
-    def raise_failures(self) -> None:
-        if failures := [f"{row.description}: {row.error}" for row in self.failures.itertuples()]:
-            lines = listing(failures, 10, "\n  ")
-            raise RunError(
-                f"{len(failures):,} of {len(self.runs):,} trainings failed, and what needs them is "
-                f"left blank. The others are stored; a rerun tries only these:\n  {lines}"
-            )
-
-    def tables(self) -> dict[str, pd.DataFrame]:
-        found = {k: v for k, v in vars(self).items() if isinstance(v, pd.DataFrame)}
-        return found | {"summary": self.summary()}
-
-    def summary(self) -> pd.DataFrame:
-        """AUC in percent at each level, with the pooled model's lead over each other model."""
+    def summary(self) -> Table:
         auc, leads = (
             table[(table.view == ALL_CELLS) & (table.metric != "id_same_domain")]
             for table in (self.auc, self.auc_differences)
         )
         cells = pd.concat(
             [
-                auc.assign(text=[_with_spread(row) for row in auc.to_dict("records")]),
+                auc.assign(text=list(map(with_spread, auc["mean"], auc.sd))),
                 leads.assign(
                     model="lead over " + leads.model.astype(str),
-                    text=[_with_interval(row) for row in leads.to_dict("records")],
+                    text=list(map(with_interval, leads["mean"], leads.low, leads.high)),
                 ),
             ]
         )
         cells["score"] = cells.metric.map({"ood_accuracy": "OOD", "id_accuracy": "ID"})
         index = [*(["series"] if len(self.x_labels) > 1 else []), "score", "ood_level"]
         table = cells.pivot(index=index, columns="model", values="text")[cells.model.unique()]
-        return table.rename_axis(columns=None).reset_index()
+        spread, caveat = seed_notes(auc.seeds.iloc[0])
+        caption = f"Area under the accuracy curve (%){spread}"
+        if len(leads):
+            caption += f" The multi-domain model's leads have paired 95% intervals.{caveat}"
+        return Table(table.rename_axis(columns=None).reset_index(), caption)
 
     def gap_counts(self) -> pd.DataFrame:
         """For each reason and model: how many trials, in which cells, and any recall they have."""
         cells = self.gaps.assign(cell=self.gaps.held_label + " / " + self.gaps.held_domain)
         return cells.groupby(["gap", "model"], as_index=False).agg(
             trials=("cell", "size"),
-            cells=("cell", lambda names: ", ".join(names.unique())),
+            cells=("cell", lambda names: listing(list(names.unique()), 6, "; ")),
             mean_ood_accuracy=("ood_accuracy", "mean"),
         )
 
@@ -95,10 +84,10 @@ def summarise(title: str, design: Design, scores: GridScores, runs: pd.DataFrame
 
     return GridResults(
         title,
-        len(design.manifest.classes),
-        {amount.series: amount.x_label for amount in design.amounts},
         runs,
         scores.rows.drop(columns="gap"),
+        len(design.manifest.classes),
+        {amount.series: amount.x_label for amount in design.amounts},
         scores.rows[scores.rows.gap != ""],
         *tables(amounts, arrays),
         *tables(series, [_areas(areas, array) for array in arrays]),
@@ -135,15 +124,3 @@ def _long(
         high=high.ravel().round(5),
         seeds=seeds,
     )
-
-
-def _with_spread(row: dict) -> str:
-    spread = "" if np.isnan(row["sd"]) else f" ± {100 * row['sd']:.1f}"
-    return "" if np.isnan(row["mean"]) else f"{100 * row['mean']:.1f}{spread}"
-
-
-def _with_interval(row: dict) -> str:
-    mean, low, high = (
-        f"{100 * row[name]:.1f}".replace("-", "−") for name in ("mean", "low", "high")
-    )
-    return "" if np.isnan(row["mean"]) else f"{mean} ({low} to {high})"

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from medlib.data.grid import Amount, Candidates, Plan
+from medlib.data.grid import Amount, Plan
 from medlib.report import bootstrap
-from medlib.spec import Rows, Run
-from medlib.store import Record, Store
+from medlib.spec import Rows
+from medlib.store import Record, Store, best_on_validation
 
 METRICS = ("ood_accuracy", "id_accuracy", "id_same_domain")
 ALL_CELLS = "(all)"
@@ -56,12 +56,6 @@ def score_grid(plan: Plan, store: Store, records: dict[str, Record]) -> GridScor
         by_seed[a, o, ..., s] = means[..., 0]
         draws[a, o] += means * seed_weights[:, s]
     return GridScores(pd.DataFrame(rows), scorer.views, by_seed, draws)
-
-
-def best_on_validation(candidates: Candidates, records: dict[str, Record]) -> Run | None:
-    """Among those that finished; in a tie, the first, which has the lowest learning rate."""
-    finished = [run for run in candidates if run.key in records]
-    return max(finished, key=lambda run: records[run.key].validation_score or 0, default=None)
 
 
 class _Scorer:

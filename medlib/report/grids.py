@@ -23,6 +23,17 @@ def counts(manifest: Manifest) -> Plot:
     return count_grids(manifest, grids, "Images of each class and domain in each split.")
 
 
+@styled
+def class_counts(manifest: Manifest) -> Plot:
+    """Each class's images in each split, for a dataset that need have no domains."""
+    targets = manifest.targets
+    truth = targets if manifest.multi_label else np.eye(len(manifest.classes), dtype=bool)[targets]
+    grid = np.column_stack([truth[manifest.split_rows[split]].sum(axis=0) for split in SPLITS])
+    figure, [[axis]] = panels(manifest.name, 1, 1, 0.25 * len(grid), width=4.5)
+    heat_map(axis, grid, manifest.classes, SPLITS, grid.max())
+    return Plot(figure, "Images of each class in each split, before a preset takes its share.")
+
+
 def largest_amounts(design: Design) -> Plot:
     """The training images at the end of each series."""
     last = {amount.series: amount for amount in design.amounts}

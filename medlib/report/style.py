@@ -20,6 +20,7 @@ MODEL_STYLES: dict[str, dict[str, Any]] = {
     SPECIALIZED: {"color": "#0072B2", "marker": "s"},
     UPSAMPLED: {"color": "#009E73", "marker": "^"},
 }
+SERIES_COLOURS = "#0072B2", "#D55E00", "#009E73"
 GUIDE: dict[str, Any] = {"color": "0.25", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
 CHANCE: dict[str, Any] = GUIDE | {"linestyle": ":"}
 WIDTH_INCHES, DPI = 7.6, 150

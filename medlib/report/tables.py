@@ -1,7 +1,9 @@
 """The table of trainings, and tables as files."""
 
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import TextIO
 
 import pandas as pd
 
@@ -13,7 +15,7 @@ FORMAT_VERSION = 1
 
 def run_table(
     runs: Mapping[str, Run],
-    describe: Callable[[str], str],
+    descriptions: Mapping[str, str],
     records: Mapping[str, Record],
     trained: Collection[str] = (),
     failures: Mapping[str, str] | None = None,
@@ -34,7 +36,7 @@ def run_table(
         {
             "key": key,
             "trained": key in trained,
-            "description": describe(key),
+            "description": descriptions[key],
             "train_images": len(run.selection.train),
             "validation_images": len(run.selection.validation),
             "test_images": len(run.selection.test),
@@ -49,10 +51,13 @@ def run_table(
     )
 
 
-def write_csv(table: pd.DataFrame, path: Path) -> None:
+def write_csv(table: pd.DataFrame, path: Path | TextIO) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     formula = r"^(?![+-]?[\d.]*$)([=+\-@\t\r])"
-    table.replace(formula, r"'\1", regex=True).to_csv(path, index=False)
+    headers = [re.sub(formula, r"'\1", str(name)) for name in table.columns]
+    text = table.set_axis(range(len(headers)), axis=1)
+    text = text.astype(dict.fromkeys(text.select_dtypes("category"), str))
+    text.replace(formula, r"'\1", regex=True).to_csv(path, index=False, header=headers)
 
 
 def write_latex(table: pd.DataFrame, path: Path) -> None:

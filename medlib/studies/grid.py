@@ -1,11 +1,13 @@
 """Pooled against specialised models on a class × domain grid."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+import pandas as pd
 
 from medlib.data.grid import (
     POOLED,
@@ -25,10 +27,12 @@ from medlib.data.table import Columns
 from medlib.errors import InputError, RunError, listing, plural, suggest
 from medlib.models.backbones import find_backbone
 from medlib.report.grid_results import GridResults, summarise
-from medlib.report.grid_scores import best_on_validation, score_grid
+from medlib.report.grid_scores import score_grid
 from medlib.spec import ModelSpec, Recipe, Run
+from medlib.store import Record, best_on_validation
 from medlib.studies.parameters import GridParameters
 from medlib.studies.study import Study
+from medlib.sweep.local import export_model
 
 PAPER_SEEDS = [42, 73, 666, 777, 1009]
 PAPER_LEVELS = [0, 25, 50, 75, 85, 95, 100]
@@ -62,7 +66,7 @@ def grid_presets(**changes: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return presets
 
 
-class GridStudy(Study[Checked]):
+class GridStudy(Study[Checked, GridResults]):
     recipe: ClassVar[Recipe] = Recipe()
     presets = grid_presets()
     scaled_cell_counts: ClassVar[dict[str, int]] = {"quick": 3, "laptop": 10}
@@ -143,7 +147,9 @@ class GridStudy(Study[Checked]):
     def plan(self) -> Plan:
         design = self.make_design()
         model = ModelSpec((find_backbone(self.parameters.backbone),))
-        plan = make_plan(design, model, self.recipes)
+        rates = self.parameters.learning_rates or [self.recipe.learning_rate]
+        recipes = [replace(self.base_recipe, learning_rate=rate) for rate in rates]
+        plan = make_plan(design, model, recipes)
         if not plan.runs:
             cause = "too few training images" if plan.too_small else "no test image in a held cell"
             raise InputError(
@@ -155,12 +161,16 @@ class GridStudy(Study[Checked]):
     def runs(self) -> dict[str, Run]:
         return self.plan.runs
 
-    def describe(self, key: str) -> str:
-        return self.plan.descriptions[key]
+    @property
+    def descriptions(self) -> dict[str, str]:
+        return self.plan.descriptions
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [self.manifest]
 
     @property
     def title(self) -> str:
-        """The dataset and the scale, which every figure carries."""
         chosen, manifest = self.parameters, self.manifest
         return (
             f"{manifest.name}, {chosen.preset} preset: {plural(len(chosen.seeds), 'seed')}, "
@@ -169,12 +179,11 @@ class GridStudy(Study[Checked]):
         )
 
     def plan_notes(self) -> list[str]:
-        """The study's axes, and what of it cannot be trained or scored."""
         plan, manifest = self.plan, self.manifest
         design = plan.design
 
         def names(cells: Any) -> str:
-            return listing([" / ".join(manifest.cell_names(cell)) for cell in cells], 12)
+            return listing([" / ".join(manifest.cell_names(cell)) for cell in cells], 12, "; ")
 
         notes = [
             f"Models: {listing(design.models)}.",
@@ -196,7 +205,7 @@ class GridStudy(Study[Checked]):
         ):
             notes.append(
                 f"Too few images to train at some or all levels, in {plural(len(small), 'case')}: "
-                f"{listing(small, 8, '; ')}. Models are compared on the cells that all can score."
+                f"{listing(small, 4, '; ')}. Models are compared on the cells that all can score."
             )
         if short := sorted({str(amount) for amount, _ in plan.ran_out}):
             notes.append(
@@ -206,20 +215,13 @@ class GridStudy(Study[Checked]):
             )
         return notes
 
-    def run(self, allow_failures: bool = False) -> GridResults:
-        """Train what the store lacks, score the grid and write its tables to `out`.
+    def step_bytes(self, run: Run) -> float:
+        """As measured for ResNet-18."""
+        return 650 * run.recipe.batch_size * run.recipe.preprocessing.input_size**2
 
-        If a training fails, the scores and averages that need it are blank in those tables, and
-        `RunError` follows unless failures are allowed.
-        """
-        records, runs = self._train()
+    def _results(self, records: dict[str, Record], runs: pd.DataFrame) -> GridResults:
         scores = score_grid(self.plan, self.store, records)
-        results = summarise(self.title, self.plan.design, scores, runs)
-        notes = [*self.manifest.notes, *self.plan_notes()]
-        self._write(results.tables(), {"dataset": self.manifest.name, "notes": notes})
-        if not allow_failures:
-            results.raise_failures()
-        return results
+        return summarise(self.title, self.plan.design, scores, runs)
 
     def save_model(self, folder: str | Path) -> Path:
         """Save the pooled model of the most data, level 0 and the first seed, for stock timm."""
@@ -232,7 +234,8 @@ class GridStudy(Study[Checked]):
             raise InputError(f"save_model needs {POOLED!r} among models and 0 among ood_levels.")
         if not (run := best_on_validation(parts[0], self._records())):
             raise RunError("The pooled model has not been trained. Call run() first.")
-        return self._export(run, Path(folder))
+        export_model(run, self.store, self.devices, Path(folder).absolute())
+        return Path(folder)
 
     def _cell_number(self, label: str, domain: str) -> int:
         manifest = self.manifest

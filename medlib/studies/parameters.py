@@ -6,10 +6,20 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 import platformdirs
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
 
 from medlib.data.grid import MODELS
 from medlib.errors import InputError, suggest
+from medlib.metrics import METRICS
+from medlib.models.methods import METHODS
 
 PRESETS = ("quick", "laptop", "paper")
 
@@ -33,6 +43,37 @@ def _as_cells(value: Any) -> Any:
     if not (pairs and cells):
         raise ValueError("expected 'all' or a list of pairs, written like [[label, domain]]")
     return [tuple(map(str, cell)) for cell in cells]
+
+
+def _as_paths(value: Any) -> Any:
+    """A path may hold a comma, so only brackets make text a list."""
+    return [value] if isinstance(value, str) and not value.startswith("[") else value
+
+
+def _if_bracketed(value: Any) -> Any:
+    """`-p` delivers a list or a mapping as text."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        [value] = as_list(f"[{value}]")
+    return value
+
+
+def _method_options(given: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    checked: dict[str, dict[str, Any]] = {}
+    for method, options in given.items():
+        for name, value in options.items():
+            if name not in (known := METHODS[method].options):
+                hint = suggest(name, known) if known else "It has none."
+                raise ValueError(f"the method {method} has no option {name!r}. {hint}")
+            kind: Any = Annotated[Number, Field(ge=0, lt=1)]
+            if isinstance(known[name], tuple):
+                kind = Annotated[str, one_of(*known[name])]
+            elif isinstance(known[name], int):
+                kind = Annotated[Count, Field(le=2000)]
+            try:
+                checked.setdefault(method, {})[name] = TypeAdapter(kind).validate_python(value)
+            except ValidationError as error:
+                raise ValueError(f"for {name}: {_sentence(error.errors()[0]['msg'])}") from None
+    return checked
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -69,6 +110,8 @@ Count = Annotated[Whole, Field(ge=1)]
 # Whole percentages stay whole in tables.
 _WHOLE_IF_POSSIBLE = AfterValidator(lambda number: int(number) if number.is_integer() else number)
 Location = Annotated[Path, BeforeValidator(_as_path)]
+Name = Annotated[str, BeforeValidator(str), Field(min_length=1)]
+Metric = Annotated[str, one_of(*METRICS)]
 
 
 class Parameters(BaseModel):
@@ -77,18 +120,15 @@ class Parameters(BaseModel):
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
     preset: Annotated[str, one_of(*PRESETS)] = "quick"
-    data: Location | None = None
-    label_column: str | None = None
     domain_column: str | None = None
     patient_column: str | None = None
     out: Location
     store: Location = Field(default_factory=lambda: platformdirs.user_cache_path("medlib"))
-    backbone: Annotated[str, BeforeValidator(str)] = "resnet18.tv_in1k"
     seeds: Ascending[Annotated[Whole, Field(ge=0, lt=2**32)]]
     epochs: Count
     image_size: Annotated[Whole, Field(ge=8, le=1024)]
     batch_size: Annotated[Whole, Field(ge=2)]
-    learning_rates: Ascending[Annotated[Number, Field(gt=0)]]
+    learning_rates: Ascending[Annotated[Number, Field(gt=0)]] | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     workers: Annotated[Count, Field(le=1024)] | None = None
     leaks: Annotated[str, one_of("drop", "keep")] = "drop"
@@ -107,8 +147,12 @@ class Parameters(BaseModel):
         except ValidationError as error:
             problems += [
                 f"{problem['loc'][0]}: {problem['input']!r} is not valid. "
-                + _sentence(problem["msg"].removeprefix("Value error, "))
-                for problem in error.errors()
+                + _sentence(problem["msg"])
+                # A value that could be of several types fails once for each. One message is enough.
+                for problem in {
+                    e["loc"][0]: e
+                    for e in sorted(error.errors(), key=lambda e: "_type" not in e["type"])
+                }.values()
             ]
         if problems:
             raise InputError("\n".join(problems))
@@ -118,6 +162,9 @@ class Parameters(BaseModel):
 class GridParameters(Parameters):
     """None leaves `sampling_percents` and `cells` to the preset, which sizes them to the data."""
 
+    data: Location | None = None
+    label_column: str | None = None
+    backbone: Name = "resnet18.tv_in1k"
     models: Several[Annotated[str, one_of(*MODELS)]]
     ood_levels: Ascending[Annotated[Number, Field(ge=0, le=100), _WHOLE_IF_POSSIBLE]]
     sampling_percents: (
@@ -129,5 +176,39 @@ class GridParameters(Parameters):
     ] = None
 
 
+MethodName = Annotated[str, one_of(*METHODS)]
+
+
+class TaskParameters(Parameters):
+    """None leaves `learning_rates` to each method, and `metric` and `flips` to each task."""
+
+    data: Annotated[Several[Location], BeforeValidator(_as_paths)] | None = None
+    label_column: Annotated[str | list[str] | None, BeforeValidator(_if_bracketed)] = None
+    backbone: Name
+    medical_backbone: Name = "biomedclip"
+    side_backbone: Name = "resnet18.tv_in1k"
+    method_options: Annotated[
+        dict[MethodName, dict[str, Any]],
+        BeforeValidator(_if_bracketed),
+        AfterValidator(_method_options),
+    ] = {}
+    metric: Annotated[Metric | dict[str, Metric] | None, BeforeValidator(_if_bracketed)] = None
+    augment: bool = True
+    flips: bool | None = None
+    class_weights: bool = False
+    max_train_images: Annotated[Whole, Field(ge=2)] | None = None
+    max_validation_images: Count | None = None
+    max_test_images: Count | None = None
+
+
+class MethodParameters(TaskParameters):
+    methods: Several[MethodName]
+
+    def experts(self, method: str, backbone: str) -> list[str]:
+        """The ViTs that a method needs."""
+        return [backbone, self.medical_backbone][: 1 + (METHODS[method].second == "medical")]
+
+
 def _sentence(text: str) -> str:
+    text = text.removeprefix("Value error, ")
     return text[0].upper() + text[1:] + ("" if text[-1] in ".?" else ".")

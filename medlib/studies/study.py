@@ -1,7 +1,6 @@
 """What every study does: check its parameters, cost its runs, train the missing ones."""
 
 import json
-import shutil
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,8 +10,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 import pandas as pd
 
 import medlib
+from medlib.data.manifest import Manifest
 from medlib.errors import InputError, RunError, listing, plural
 from medlib.report import tables
+from medlib.report.results import Results
 from medlib.spec import Recipe, Run
 from medlib.store import Record, Store
 from medlib.studies.parameters import Parameters
@@ -21,6 +22,7 @@ from medlib.sweep.local import run_missing
 from medlib.sweep.pool import worker_devices
 
 Checked = TypeVar("Checked", bound=Parameters)
+Found = TypeVar("Found", bound=Results)
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,13 @@ class Cost:
         )
 
 
-class Study(ABC, Generic[Checked]):
+class Study(ABC, Generic[Checked, Found]):
     """Takes its notebook's parameters as keywords. One that is None is left to the preset."""
 
     name: ClassVar[str]
     recipe: ClassVar[Recipe]
     presets: ClassVar[dict[str, dict[str, Any]]]
+    keeps_weights: ClassVar[bool] = False
     parameter_type: type[Checked]
 
     def __init__(self, **given: Any) -> None:
@@ -61,32 +64,56 @@ class Study(ABC, Generic[Checked]):
             "epochs": self.recipe.epochs,
             "image_size": self.recipe.preprocessing.image_size,
             "batch_size": self.recipe.batch_size,
-            "learning_rates": [self.recipe.learning_rate],
         }
         preset = self.presets.get(str(given.get("preset")), self.presets["quick"])
         self.parameters = chosen = self.parameter_type.check(defaults | preset | given)
         self.preprocessing = replace(self.recipe.preprocessing, image_size=chosen.image_size)
-        self.recipes = [
-            replace(
-                self.recipe,
-                preprocessing=self.preprocessing,
-                learning_rate=rate,
-                batch_size=chosen.batch_size,
-                epochs=chosen.epochs,
-            )
-            for rate in chosen.learning_rates
-        ]
-        self.devices = worker_devices(chosen.device, chosen.workers, self.recipes[0])
+        self.base_recipe = replace(
+            self.recipe,
+            preprocessing=self.preprocessing,
+            batch_size=chosen.batch_size,
+            epochs=chosen.epochs,
+        )
         self.store = Store(chosen.store)
+
+    @property
+    @abstractmethod
+    def manifests(self) -> list[Manifest]: ...
 
     @property
     @abstractmethod
     def runs(self) -> dict[str, Run]:
         """The distinct trainings, by key."""
 
+    @property
     @abstractmethod
-    def describe(self, key: str) -> str:
-        """Where a training stands in the study."""
+    def descriptions(self) -> dict[str, str]:
+        """Where each training stands in the study, by key."""
+
+    @property
+    @abstractmethod
+    def title(self) -> str:
+        """The data and the scale, which every figure carries."""
+
+    @abstractmethod
+    def plan_notes(self) -> list[str]:
+        """The study's axes, and what of it cannot be trained or scored."""
+
+    @abstractmethod
+    def step_bytes(self, run: Run) -> float:
+        """Roughly the memory that a training step takes."""
+
+    @abstractmethod
+    def _results(self, records: dict[str, Record], runs: pd.DataFrame) -> Found: ...
+
+    def _finish(self, results: Found) -> None:
+        """Whatever else a study leaves in `out`."""
+
+    @cached_property
+    def devices(self) -> list[str]:
+        kinds = {run.model: run for run in self.runs.values()}
+        most = max(map(self.step_bytes, kinds.values()))
+        return worker_devices(self.parameters.device, self.parameters.workers, most)
 
     @cached_property
     def out(self) -> Path:
@@ -102,7 +129,7 @@ class Study(ABC, Generic[Checked]):
         """What `run` has left to do, timed on this machine. Lists the trainings in `plan.csv`."""
         records = self._records()
         missing = [run for key, run in self.runs.items() if key not in records]
-        plan = tables.run_table(self.runs, self.describe, {}).assign(
+        plan = tables.run_table(self.runs, self.descriptions, {}).assign(
             stored=[key in records for key in self.runs]
         )
         tables.write_csv(plan.drop(columns=["trained", "error", "seconds"]), self.out / "plan.csv")
@@ -114,37 +141,46 @@ class Study(ABC, Generic[Checked]):
             self.devices,
         )
 
-    def _train(self) -> tuple[dict[str, Record], pd.DataFrame]:
-        """Train what is missing. Returns the finished runs' records, and `runs.csv`."""
+    def run(self, allow_failures: bool = False) -> Found:
+        """Train what the store lacks, score it and write the tables to `out`.
+
+        If a training fails, the scores and averages that need it are blank in those tables, and
+        `RunError` follows unless failures are allowed.
+        """
         if self.parameters.dry_run:
             raise InputError("dry_run is set, so nothing is trained. Call cost() for the plan.")
-        out = self.out
-        outcome = run_missing(self.runs.values(), self.store, self.devices)
+        devices, out = self.devices, self.out
+        outcome = run_missing(self.runs.values(), self.store, devices, self.keeps_weights)
         records = self._records()
         runs = tables.run_table(
-            self.runs, self.describe, records, outcome.trained, outcome.failures
+            self.runs, self.descriptions, records, outcome.trained, outcome.failures
         )
         if not records:
             tables.write_csv(runs, out / "runs.csv")
             raise RunError(f"Every training failed: {listing(list(runs.error.unique()), 3, ' ')}")
-        return records, runs
+        results = self._results(records, runs)
+        self._write(results)
+        self._finish(results)
+        if not allow_failures:
+            results.raise_failures()
+        return results
 
-    def _export(self, run: Run, folder: Path) -> Path:
-        """Studies keep predictions only, so the first export of a run trains it again."""
-        if error := run_missing([run], self.store, self.devices, keep_models=True).failures:
-            raise RunError(f"{self.describe(run.key)} {error[run.key]}")
-        return Path(shutil.copytree(self.store.model_folder(run.key), folder, dirs_exist_ok=True))
-
-    def _write(self, results: dict[str, pd.DataFrame], about: dict[str, Any]) -> None:
-        for name, table in results.items():
+    def _write(self, results: Results) -> None:
+        for name, table in results.tables().items():
             tables.write_csv(table, self.out / f"{name}.csv")
-        tables.write_latex(results["summary"], self.out / "summary.tex")
+        results.summary().save(self.out, "summary")
         # Results get shared, and paths can name people.
-        settings = self.parameters.model_dump(exclude={"data", "out", "store", "backgrounds"})
-        settings["backbone"] = Path(self.parameters.backbone).name
-        header = {"format_version": tables.FORMAT_VERSION, "medlib": medlib.__version__}
-        text = json.dumps(header | {"study": self.name, "parameters": settings} | about, indent=2)
-        (self.out / "study.json").write_text(text, encoding="utf-8")
+        hidden = {"data", "out", "store", "backgrounds"}
+        hidden |= {name for name in dict(self.parameters) if name.endswith("backbone")}
+        about = {
+            "format_version": tables.FORMAT_VERSION,
+            "medlib": medlib.__version__,
+            "study": self.name,
+            "parameters": self.parameters.model_dump(exclude=hidden),
+            "datasets": {manifest.name: manifest.notes for manifest in self.manifests},
+            "notes": self.plan_notes(),
+        }
+        (self.out / "study.json").write_text(json.dumps(about, indent=2), encoding="utf-8")
 
     def _records(self) -> dict[str, Record]:
         return {key: record for key in self.runs if (record := self.store.record(key))}

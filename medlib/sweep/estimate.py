@@ -12,22 +12,22 @@ from medlib.sweep.pool import Worker
 
 
 def estimate_seconds(runs: Sequence[Run], store: Store, devices: list[str]) -> float:
-    paces: dict[tuple, dict[str, float]] = {}
-    costs = [0.0]
+    examples = {(run.model, run.recipe.preprocessing): run for run in runs}
+    with Worker(devices[0]) as worker:
+        paces = {kind: _pace(run, store, worker) for kind, run in examples.items()}
+    costs, caches = [0.0], {}
     for run in runs:
-        kind = run.model, run.recipe.preprocessing
-        if kind not in paces:
-            paces[kind] = _pace(run, store, devices[0])
-        pace, rows = paces[kind], run.selection
+        pace, rows, recipe = paces[run.model, run.recipe.preprocessing], run.selection, run.recipe
         epoch = (
-            pace["step"] * math.ceil(len(rows.train) / run.recipe.batch_size)
+            pace["step"] * math.ceil(len(rows.train) / recipe.batch_size)
             + pace["training_image"] * len(rows.train)
             + pace["predicted_image"] * len(rows.validation)
         )
-        costs.append(
-            pace["run"] + epoch * run.recipe.epochs + pace["predicted_image"] * len(rows.test)
-        )
-    return max(sum(costs) / len(devices), max(costs))
+        costs.append(pace["run"] + epoch * recipe.epochs + pace["predicted_image"] * len(rows.test))
+        if views := recipe.cached_views:
+            images = views * len(rows.train) + len(rows.validation) + len(rows.test)
+            caches[run.model, rows.train.digest] = pace["cached_image"] * images
+    return max((sum(costs) + sum(caches.values())) / len(devices), max(costs))
 
 
 def describe_duration(seconds: float) -> str:
@@ -37,20 +37,19 @@ def describe_duration(seconds: float) -> str:
     return f"{max(2, seconds):.0f} seconds"
 
 
-def _pace(run: Run, store: Store, device: str) -> dict[str, float]:
+def _pace(run: Run, store: Store, worker: Worker) -> dict[str, float]:
     """Timed once for each machine, model and image size."""
     kind = settings(run.model), settings(run.recipe.preprocessing)
-    key = digest_of(NUMERICS_VERSION, platform.node(), device, kind)
+    key = digest_of(NUMERICS_VERSION, platform.node(), worker.device, kind)
     path = store.folder("paces") / f"{key}.json"
     with store.lock(key):
         if not path.exists():
             try:
-                with Worker(device) as worker:
-                    pace = worker.ask("pace", run.job())
+                pace = worker.ask("pace", run.job())
             except RunError as error:
                 raise InputError(
                     f"backbone: {run.model.backbones[0].name} does not run at "
-                    f"{run.recipe.preprocessing.input_size} px on {device} ({error})"
+                    f"{run.recipe.preprocessing.input_size} px on {worker.device} ({error})"
                 ) from None
             with publishing(path) as partial:
                 partial.write_text(json.dumps(pace))

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from filelock import Timeout
 
 from medlib.errors import RunError
-from medlib.models.backbones import CONFIG
 from medlib.spec import Run
 from medlib.store import Store
 from medlib.sweep.pool import Worker
@@ -27,23 +27,33 @@ class Outcome:
 
 
 def run_missing(
-    runs: Iterable[Run], store: Store, devices: list[str], keep_models: bool = False
+    runs: Iterable[Run], store: Store, devices: list[str], keep_weights: bool = False
 ) -> Outcome:
     """Train each distinct run that is not stored. A failure does not stop the others."""
-    return _Sweep(runs, store, keep_models).run(devices)
+    return _Sweep(runs, store, keep_weights, needs_weights=False).run(devices)
+
+
+def export_model(run: Run, store: Store, devices: list[str], folder: Path) -> None:
+    """Save a run's model in `folder`. If the store did not keep its weights, train it again."""
+    if failures := _Sweep([run], store, True, needs_weights=True).run(devices).failures:
+        raise RunError(f"The model to save {failures[run.key]}")
+    with Worker("cpu") as worker:
+        worker.ask("export", run.job(store.root, model_folder=folder))
 
 
 class _Sweep:
-    def __init__(self, runs: Iterable[Run], store: Store, keep_models: bool) -> None:
-        self.store, self.keep_models = store, keep_models
+    def __init__(
+        self, runs: Iterable[Run], store: Store, keep_weights: bool, needs_weights: bool
+    ) -> None:
+        self.store, self.keep_weights, self.needs_weights = store, keep_weights, needs_weights
         missing = [run for run in {run.key: run for run in runs}.values() if not self.is_done(run)]
         # Longest first, so that no core idles through one long run at the end.
-        self.waiting = deque(sorted(missing, key=lambda run: -run.image_passes))
+        self.waiting = deque(sorted(missing, key=lambda run: -run.effort))
         self.outcome = Outcome()
         self.stopping = threading.Event()
 
     def is_done(self, run: Run) -> bool:
-        if self.keep_models and not (self.store.model_folder(run.key) / CONFIG).exists():
+        if self.needs_weights and not self.store.weights(run.key).exists():
             return False
         return self.store.record(run.key) is not None
 
@@ -80,7 +90,7 @@ class _Sweep:
                     self.waiting.append(run)
 
     def train(self, run: Run, worker: Worker, progress: Progress) -> None:
-        job = run.job(self.store.model_folder(run.key) if self.keep_models else None)
+        job = run.job(self.store.root, keep_weights=self.keep_weights)
         try:
             logits, record = worker.ask("train", job, lambda images: progress.advance(run, images))
         except RunError as error:

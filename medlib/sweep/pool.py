@@ -16,7 +16,7 @@ import joblib
 import psutil
 
 from medlib.errors import InputError, RunError
-from medlib.spec import Job, Recipe
+from medlib.spec import Job
 
 WORKER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -26,8 +26,7 @@ WORKER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
-# A worker that trains ResNet-18 on the CPU takes about this much.
-WORKER_BYTES, BYTES_PER_BATCH_PIXEL = 1.2e9, 650
+IDLE_WORKER_BYTES = 1.2e9
 
 
 class Worker:
@@ -102,7 +101,7 @@ class Worker:
         return " ".join([f"died: its worker ended with status {process.returncode}.", *last_words])
 
 
-def worker_devices(device: str, workers: int | None, recipe: Recipe) -> list[str]:
+def worker_devices(device: str, workers: int | None, step_bytes: float = 0) -> list[str]:
     """A device for each worker: by default one a GPU, or one a core as far as memory allows."""
     gpus = [f"cuda:{index}" for index in range(0 if device == "cpu" else _gpu_count())]
     if device not in ("auto", "cuda"):
@@ -111,8 +110,7 @@ def worker_devices(device: str, workers: int | None, recipe: Recipe) -> list[str
         return [gpus[index % len(gpus)] for index in range(workers or len(gpus))]
     if device not in ("auto", "cpu"):
         raise InputError(f"device: torch finds no {device} here. Use 'cpu' or 'auto'.")
-    batch_pixels = recipe.batch_size * recipe.preprocessing.input_size**2
-    room = psutil.virtual_memory().available / (WORKER_BYTES + BYTES_PER_BATCH_PIXEL * batch_pixels)
+    room = psutil.virtual_memory().available / (IDLE_WORKER_BYTES + step_bytes)
     return ["cpu"] * (workers or max(1, min(joblib.cpu_count(only_physical_cores=True), int(room))))
 
 

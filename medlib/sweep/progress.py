@@ -14,7 +14,7 @@ class Progress(contextlib.AbstractContextManager):
     """One plain-text bar for the whole sweep. It counts images, since runs differ in length."""
 
     def __init__(self, runs: Iterable[Run]) -> None:
-        self.left = {run.key: run.image_passes for run in runs}
+        self.left = {run.key: run.effort for run in runs}
         self.run_count = len(self.left)
         self.guard = threading.Lock()
         self.bar = tqdm(
@@ -29,12 +29,15 @@ class Progress(contextlib.AbstractContextManager):
 
     def advance(self, run: Run, images: int) -> None:
         with self.guard:
-            self.left[run.key] -= images
-            self.bar.update(images)
+            effort = min(images * run.image_effort, self.left[run.key])
+            self.left[run.key] -= effort
+            self.bar.update(min(effort, self.bar.total - self.bar.n))
 
     def finish(self, run: Run) -> None:
         with self.guard:
-            self.bar.total -= self.left.pop(run.key)
+            self.bar.total = max(self.bar.total - self.left.pop(run.key), self.bar.n)
+            if not self.left:
+                self.bar.total = self.bar.n
             self.bar.set_description_str(self._description(), refresh=False)
 
     def __exit__(self, *exception: object) -> None:

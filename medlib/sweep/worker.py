@@ -32,7 +32,8 @@ def main(device_name: str) -> None:
     import torch
 
     from medlib.errors import RunError
-    from medlib.train.loop import train
+    from medlib.train.batches import preview
+    from medlib.train.loop import export, train
     from medlib.train.pace import measure_pace
 
     # One thread, however many workers there are, so that scores do not depend on their number.
@@ -40,6 +41,8 @@ def main(device_name: str) -> None:
     device = torch.device(device_name)
     tasks = {
         "train": lambda job: train(job, device, lambda images: answer("progress", images)),
+        "export": lambda job: export(job, device),
+        "preview": preview,
         "pace": lambda job: measure_pace(job, device),
     }
     while True:

@@ -1,7 +1,6 @@
 """Fit a classifier, keep its best epoch on validation, and predict the test rows."""
 
 import copy
-import math
 import platform
 import time
 from collections.abc import Callable
@@ -10,119 +9,68 @@ from datetime import UTC, datetime
 import numpy as np
 import timm
 import torch
-from torch import Tensor
-from torch.nn import functional
+from safetensors.torch import load_file
 
 import medlib
-from medlib.errors import RunError
-from medlib.models.classifier import build
-from medlib.models.saved import save_model
-from medlib.spec import NUMERICS_VERSION, SMALLEST_BATCH, Job
-from medlib.store import Record
-from medlib.train.batches import Images, prepare, shift
+from medlib import metrics
+from medlib.models.saved import save_model, write_tensors
+from medlib.spec import NUMERICS_VERSION, Job
+from medlib.store import Record, Store
+from medlib.train.checkpoint import Checkpoint
+from medlib.train.learner import Learner
 from medlib.train.processor import fast_products
-
-# Larger batches predict no faster and only take memory.
-PREDICTION_PIXELS = 256 * 32 * 32
-
-
-class Learner:
-    """A model with its optimiser and its source of randomness."""
-
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self.recipe = recipe = job.recipe
-        self.class_count = len(job.classes)
-        side = recipe.preprocessing.input_size
-        self.model = build(job.model, self.class_count, side, job.seed, device)
-        self.trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.AdamW(
-            self.trainable, recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True
-        )
-        self.generator = torch.Generator().manual_seed(job.seed)
-
-    def train_epoch(self, images: Images, epoch: int, advance: Callable[[int], None]) -> float:
-        """One shuffled pass. Returns the mean loss."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.recipe.learning_rate * self.recipe.schedule.rate_factor(epoch)
-        self.model.train()
-        losses = []
-        order = torch.randperm(len(images), generator=self.generator)
-        for rows in order.split(self.recipe.batch_size):
-            if len(rows) >= SMALLEST_BATCH:
-                losses.append(self.step(images, rows))
-            advance(len(rows))
-        return torch.stack(losses).mean().item()
-
-    def step(self, images: Images, rows: Tensor) -> Tensor:
-        pixels = images[rows]
-        if self.recipe.shift_fraction:
-            pixels = shift(pixels, self.recipe.shift_fraction, self.generator)
-        logits = self.model(prepare(pixels, self.recipe.preprocessing))
-        loss = functional.cross_entropy(logits, images.targets[rows])
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-        return loss.detach()
-
-    @torch.no_grad()
-    def predict(self, images: Images) -> np.ndarray:
-        """Logits (images, classes)."""
-        if not len(images):
-            return np.empty((0, self.class_count), np.float32)
-        self.model.eval()
-        preprocessing = self.recipe.preprocessing
-        batches = torch.arange(len(images)).split(
-            max(4, PREDICTION_PIXELS // preprocessing.input_size**2)
-        )
-        logits = torch.cat([self.model(prepare(images[rows], preprocessing)) for rows in batches])
-        if not logits.isfinite().all():
-            raise RunError("diverged: its outputs are not finite. Try a lower learning rate.")
-        return logits.cpu().numpy()
 
 
 @fast_products()
 def train(
     job: Job, device: torch.device, advance: Callable[[int], None] = lambda images: None
-) -> tuple[np.ndarray, Record]:
-    """Returns the test logits and the record. `advance` is told of each batch's size.
+) -> tuple[dict[str, np.ndarray], Record]:
+    """Returns the validation and test logits, and the record. `advance` is told of each batch.
 
-    With no validation image there is nothing to choose by, and the last epoch is kept.
+    Where validation gives no score there is nothing to choose by, and the last epoch is kept.
     """
     start = time.perf_counter()
+    store = Store(job.store) if job.store else None
     learner = Learner(job, device)
-    training, validation = Images(job.train, device), Images(job.validation, device)
-    history: list[dict[str, float | None]] = []
-    best_score, kept_epoch, kept_state = -math.inf, job.recipe.epochs, None
-    for epoch in range(job.recipe.epochs):
-        loss = learner.train_epoch(training, epoch, advance)
-        if not math.isfinite(loss):
-            raise RunError(
-                f"diverged: loss {loss} in epoch {epoch + 1}. Try a lower learning rate."
-            )
-        score = None
-        if len(validation):
-            score = balanced_accuracy(learner.predict(validation), job.validation.targets)
-            if score > best_score:
-                best_score, kept_epoch = score, epoch + 1
-                kept_state = copy.deepcopy(learner.model.state_dict())
-        history.append({"loss": loss, "validation_score": score})
+    training, validation = learner.inputs(job.train, training=True), learner.inputs(job.validation)
+    checkpoint = Checkpoint(store.checkpoint(job.key) if store else None, learner)
+    progress = checkpoint.resume()
+    start -= progress.seconds
+    advance(len(progress.history) * len(training))
 
-    if kept_state is not None:
-        learner.model.load_state_dict(kept_state)
-    logits = learner.predict(Images(job.test, device))
-    if job.model_folder:
-        save_model(learner.model, job, job.model_folder)
-    seconds = time.perf_counter() - start
-    return logits, Record(
-        history, kept_epoch, seconds, learner.model.trainable_params, _provenance(device)
+    for epoch in range(len(progress.history), job.recipe.epochs):
+        loss = learner.train_epoch(training, epoch, advance)
+        logits = learner.predict(validation)
+        score = metrics.score(job.recipe.validation_metric, logits, job.validation.targets)
+        earlier = (past["validation_score"] or 0 for past in progress.history)
+        if score is None or score > max(earlier, default=-1):
+            progress.kept_epoch = epoch + 1
+            progress.kept_state = copy.deepcopy(learner.model.learned_state())
+        progress.history.append({"loss": loss, "validation_score": score})
+        progress.seconds = time.perf_counter() - start
+        checkpoint.save_if_due(progress)
+
+    learner.model.load_learned(progress.kept_state)
+    predictions = {"validation": learner.predict(validation)}
+    predictions["test"] = learner.predict(learner.inputs(job.test))
+    if store and job.keep_weights:
+        write_tensors(store.weights(job.key), progress.kept_state)
+    return predictions, Record(
+        progress.history,
+        progress.kept_epoch,
+        time.perf_counter() - start,
+        learner.model.sizes() | {"peak_bytes": learner.peak_bytes},
+        _provenance(device),
+        learner.model.diagnostics(),
     )
 
 
-def balanced_accuracy(logits: np.ndarray, targets: np.ndarray) -> float:
-    """Mean recall over the classes present. A GPU node may have no scikit-learn."""
-    counts = np.bincount(targets)
-    hits = np.bincount(targets, weights=logits.argmax(axis=1) == targets)
-    return float((hits[counts > 0] / counts[counts > 0]).mean())
+def export(job: Job, device: torch.device) -> None:
+    """Save a finished run's model, from its backbones and the weights that the store kept."""
+    assert job.store and job.model_folder
+    model = Learner(job, device).model
+    model.load_learned(load_file(Store(job.store).weights(job.key)))
+    save_model(model, job, job.model_folder)
 
 
 def _provenance(device: torch.device) -> dict[str, str]:

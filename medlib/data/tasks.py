@@ -1,0 +1,55 @@
+"""Med-VTAB's experiment: fixed rows, and a model for each line of a table."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from medlib.data.manifest import SPLITS, Manifest
+from medlib.data.selection import Listed, Shuffle
+from medlib.spec import Candidates, Selection
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    name: str
+    manifest: Manifest
+    metric: str
+
+    def selection(self, train: np.ndarray, validation: np.ndarray, test: np.ndarray) -> Selection:
+        splits = (Listed(self.manifest, np.sort(rows)) for rows in (train, validation, test))
+        return Selection(self.manifest.classes, *splits)
+
+    def scaled(self, most: dict[str, int | None]) -> Selection:
+        """The task's own splits, each cut to about `most[split]` images."""
+        return self.selection(*(thinned(self.manifest, split, most[split]) for split in SPLITS))
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One model at one point of a study, named by `columns`, with its runs for each seed.
+
+    `scored` are the manifest's rows that it is scored on: its runs' test rows, or some of them.
+    """
+
+    task: Task
+    columns: dict[str, object]
+    runs: dict[int, Candidates]
+    scored: np.ndarray
+
+    def __str__(self) -> str:
+        return ", ".join([self.task.name, *(f"{k} {value}" for k, value in self.columns.items())])
+
+
+def thinned(manifest: Manifest, split: str, most: int | None) -> np.ndarray:
+    """About `most` rows, in each cell's proportion. They are the same for every seed, so that a
+    frozen backbone's features are too.
+    """
+    counts = manifest.counts[split]
+    if most is None or counts.sum() <= most:
+        return manifest.split_rows[split]
+    ends = np.round(counts.cumsum() * most / counts.sum())
+    quota = np.diff(ends, prepend=0).reshape(counts.shape)
+    if not manifest.multi_label:
+        # A rare class keeps one image.
+        quota[np.arange(len(quota)), counts.argmax(axis=1)] += quota.sum(axis=1) == 0
+    return Shuffle(manifest, split, 0).take(quota).indices()

@@ -1,0 +1,205 @@
+"""Rewrite a checkpoint as a timm folder, strictly: `python -m medlib.models.convert KIND FOLDER`.
+
+It runs in a process of its own, since planning does not import torch, and exits with the reason
+when the checkpoint does not fit.
+"""
+
+import argparse
+import json
+import pickle
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import torchvision
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+
+from medlib.errors import listing
+from medlib.models.backbones import ALEXNET, CONFIG
+from medlib.models.checkpoints import OPEN_CLIP_CONFIG, PROCESSOR_CONFIG
+from medlib.models.networks import alexnet_features, empty_vit
+from medlib.models.saved import write_backbone
+
+State = dict[str, Tensor]
+IMAGENET = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
+FIRST_WEIGHT = "patch_embed.proj.weight"
+# What pretraining left beside the backbone.
+SPARE = r"head|decoder|mask_token|pooler|classifier|dino_head|ibot_head|predictor"
+RENAMES = {
+    r"embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"embeddings\.position_embeddings": "pos_embed",
+    r"embeddings\.(cls_token|mask_token|register_tokens)": r"\1",
+    r"encoder\.layer\.": "blocks.",
+    r"attention\.attention\.": "attn.",
+    r"attention\.output\.dense": "attn.proj",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+    r"\blayernorm\.": "norm.",
+    r"blocks\.\d+\.(\d+)\.": r"blocks.\1.",  # DINOv2 trains its blocks in chunks
+}
+
+
+def convert_vit(weights: str, configs: dict[str, dict], facts: dict) -> tuple[dict, State]:
+    given = configs.get(CONFIG, {})
+    state = _backbone_part(_read(weights))
+    if "architecture" in given:
+        architecture, arguments = given["architecture"], dict(given.get("model_args", {}))
+        is_mae = given["pretrained_cfg"].get("tag") == "mae"
+        facts = facts | {name: given["pretrained_cfg"][name] for name in IMAGENET}
+    else:
+        architecture, arguments = "vit_base_patch16_224", _arguments(state, given, facts)
+        is_mae = given.get("model_type") == "vit_mae"
+        facts = IMAGENET | facts | _statistics(configs)
+    if is_mae or "global_pool" in facts:
+        # MAE pools, and then normalises.
+        arguments["global_pool"] = "avg"
+        state = {re.sub(r"^norm\.", "fc_norm.", name): value for name, value in state.items()}
+
+    config = {"architecture": architecture, "num_classes": 0, "model_args": arguments}
+    network = _plain_vit(config)
+    _check_fit(network, state)
+    side = network.patch_embed.img_size[0]
+    config["pretrained_cfg"] = {name: facts[name] for name in IMAGENET} | {
+        "input_size": [3, side, side],
+        "fixed_input_size": True,
+        "first_conv": "patch_embed.proj",
+        "classifier": "head",
+    }
+    config["vit"] = {
+        "width": network.embed_dim,
+        "depth": len(network.blocks),
+        "patch": network.patch_embed.patch_size[0],
+        "leading": network.num_prefix_tokens,
+        "pooling": "class token" if network.global_pool == "token" else "mean patch",
+        "norm_eps": given.get("layer_norm_eps", network.blocks[0].norm1.eps),
+        # Positions are resampled as the checkpoint's own library does it.
+        "antialias": given.get("model_type") in (None, "dinov2_with_registers"),
+    } | given.get("vit", {})
+    return config, state
+
+
+def convert_alexnet(weights: str | None, configs: dict, facts: dict) -> tuple[dict, State]:
+    published = torchvision.models.AlexNet_Weights.IMAGENET1K_V1
+    try:
+        state = _read(weights) if weights else published.get_state_dict(False, check_hash=True)
+    except OSError:
+        sys.exit(f"Could not download {published.url}. Fetch it, and give it as side_backbone.")
+    state = {name: value for name, value in state.items() if not re.match(SPARE, name)}
+    _check_fit(alexnet_features(), state)
+    return {"architecture": ALEXNET, "pretrained_cfg": IMAGENET}, state
+
+
+def _read(path: str) -> State:
+    try:
+        if path.endswith(".safetensors"):
+            return load_file(path)
+        # Training scripts save their arguments beside the weights. Nothing else is unpickled.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError):
+        sys.exit("It is damaged, or holds pickled code, which medlib never runs.")
+    for wrapper in "teacher", "state_dict", "model":
+        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
+            content = content[wrapper]
+    items = content.items() if isinstance(content, dict) else ()
+    return {name: value for name, value in items if isinstance(value, Tensor)}
+
+
+def _backbone_part(state: State) -> State:
+    """The ViT's weights under timm's names."""
+    for pattern, replacement in RENAMES.items():
+        state = {re.sub(pattern, replacement, name): value for name, value in state.items()}
+    prefixes = [name.removesuffix(FIRST_WEIGHT) for name in state if name.endswith(FIRST_WEIGHT)]
+    if len(prefixes) > 1:
+        prefixes = [prefix for prefix in prefixes if not re.search("momentum|student", prefix)]
+    if len(prefixes) != 1:
+        sys.exit(f"It must hold one plain ViT, and holds {len(prefixes)}.")
+    inside = {k.removeprefix(prefixes[0]): v for k, v in state.items() if k.startswith(prefixes[0])}
+    state = {name: value.float() for name, value in inside.items() if not re.match(SPARE, name)}
+    for name in [name for name in state if ".attn.query." in name]:
+        parts = [name.replace("query", part) for part in ("query", "key", "value")]
+        if all(part in state for part in parts):
+            state[name.replace("query", "qkv")] = torch.cat([state.pop(part) for part in parts])
+    if {"register_tokens", "cls_token", "pos_embed"} <= state.keys():
+        # timm's models with registers give no position to any leading token.
+        state["reg_token"] = state.pop("register_tokens")
+        state["cls_token"] = state["cls_token"] + state["pos_embed"][:, :1]
+        state["pos_embed"] = state["pos_embed"][:, 1:]
+    return state
+
+
+def _arguments(state: State, given: dict, facts: dict) -> dict[str, Any]:
+    """timm's arguments, read off the weights' shapes."""
+    if missing := sorted({"pos_embed", "blocks.0.mlp.fc1.weight"} - state.keys()):
+        sys.exit(f"It is not a plain ViT: it lacks {listing(missing)}.")
+    if state["pos_embed"].ndim != 3 or given.get("hidden_act", "gelu") != "gelu":
+        sys.exit("It is not a plain ViT: its positions or its activation are of another kind.")
+    width, _, patch, _ = state[FIRST_WEIGHT].shape
+    positions = state["pos_embed"].shape[1]
+    grid = int(positions**0.5)
+    return {
+        "img_size": grid * patch,
+        "patch_size": patch,
+        "embed_dim": width,
+        "depth": 1 + max(int(name.split(".")[1]) for name in state if name.startswith("blocks.")),
+        "num_heads": given.get("num_attention_heads", facts.get("num_heads", max(width // 64, 1))),
+        "mlp_ratio": len(state["blocks.0.mlp.fc1.weight"]) / width,
+        "qkv_bias": "blocks.0.attn.qkv.bias" in state,
+        "init_values": 1.0 if "blocks.0.ls1.gamma" in state else None,
+        "reg_tokens": state["reg_token"].shape[1] if "reg_token" in state else 0,
+        "no_embed_class": positions == grid * grid,
+        "pre_norm": "norm_pre.weight" in state,
+        "global_pool": "avg" if "fc_norm.weight" in state else "token",
+    }
+
+
+def _statistics(configs: dict[str, dict]) -> dict:
+    if processor := configs.get(PROCESSOR_CONFIG):
+        return {name: processor[f"image_{name}"] for name in IMAGENET}
+    if "model_type" in configs.get(CONFIG, {}):
+        sys.exit(f"Its folder lacks {PROCESSOR_CONFIG}, which gives its normalisation.")
+    inputs = configs.get(OPEN_CLIP_CONFIG, {}).get("preprocess_cfg", {})
+    return {name: inputs[name] for name in IMAGENET if name in inputs}
+
+
+def _plain_vit(config: dict) -> Any:
+    family = timm.models.model_entrypoint(config["architecture"]).__module__
+    network: Any = empty_vit(config) if family.endswith(("vision_transformer", "deit")) else None
+    if (
+        type(network) is not VisionTransformer
+        or network.global_pool not in ("token", "avg")
+        or network.pos_embed is None
+        or network.dynamic_img_size
+        or any(type(block) is not Block for block in network.blocks)
+        or any(re.search(r"\.attn\.(norm|gate)\.", name) for name in network.state_dict())
+    ):
+        sys.exit(f"{config['architecture']} is not a plain ViT.")
+    return network
+
+
+def _check_fit(network: nn.Module, state: State) -> None:
+    wanted = network.state_dict()
+    for problem, names in {
+        "lacks": wanted.keys() - state.keys(),
+        "has no place for": state.keys() - wanted.keys(),
+        "has the wrong shape for": {
+            k for k in wanted if k in state and wanted[k].shape != state[k].shape
+        },
+    }.items():
+        if names:
+            sys.exit(f"It {problem} {listing(sorted(names), 4)}.")
+
+
+if __name__ == "__main__":
+    converter = {"vit": convert_vit, ALEXNET: convert_alexnet}[sys.argv[1]]
+    write_backbone(Path(sys.argv[2]), *converter(**json.load(sys.stdin)))

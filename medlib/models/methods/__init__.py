@@ -1,0 +1,54 @@
+"""The ways to adapt a ViT. To add one, subclass `tower.Adapted` in a module here and list it below.
+
+This list is all that planning knows of them, so it must not import torch.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Method:
+    """`rates` are searched on validation, the likelier first.
+
+    An option is its default, or a tuple of choices that starts with the default. `second` is the
+    other backbone that it needs. If `cached`, it trains on a frozen prefix's stored output. If
+    `in_place`, all that it teaches the ViT fits in a plain ViT's weights.
+    """
+
+    builder: str
+    rates: tuple[float, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    second: Literal["medical", "side"] | None = None
+    cached: bool = False
+    in_place: bool = False
+
+
+_ADAPTER = {"width": 40, "placement": ("block", "mlp")}
+_EXPERTS = {"width": 40, "fusion": ("output", "block")}
+_GATED = _EXPERTS | {"gate": ("static", "input")}
+_LSPT = {"length": 10, "coding": ("both", "spatial", "temporal", "none")}
+
+METHODS = {
+    "full": Method("subsets:Full", (1e-4, 1e-5), {"drop_path": 0.1}, in_place=True),
+    "linear": Method("heads:Linear", (1e-2, 1e-3), cached=True, in_place=True),
+    "mlp3": Method("heads:MLP3", (1e-3, 1e-2), cached=True, in_place=True),
+    "partial1": Method("subsets:Partial1", (1e-3, 1e-4), cached=True, in_place=True),
+    "sidetune": Method("sidetune:Sidetune", (1e-3, 1e-4), second="side"),
+    "bias": Method("subsets:Bias", (1e-3, 3e-3), in_place=True),
+    "adapter": Method("adapters:Adapters", (1e-3, 3e-4), _ADAPTER),
+    "vpt-shallow": Method("prompts:Shallow", (3e-3, 1e-3), {"length": 50}),
+    "vpt-deep": Method("prompts:Deep", (3e-3, 1e-3), {"length": 5}),
+    "gapt": Method("prompts:Gated", (3e-3, 1e-3), {"length": 50}),
+    "lspt": Method("prompts:LongTerm", (1e-3, 3e-3), _LSPT),
+    "moe": Method("experts:MoE", (1e-3, 3e-4), _EXPERTS, second="medical"),
+    "gmoe": Method("experts:GMoE", (1e-3, 3e-4), _GATED, second="medical"),
+    "lora": Method("lora:LoRA", (1e-3, 3e-3), {"rank": 8}, in_place=True),
+}
+
+# `stock` is the grid studies' model: any timm network, all of it trained.
+STOCK = "stock"
+BUILDERS = {STOCK: "medlib.models.stock:with_new_head"} | {
+    name: f"{__name__}.{method.builder}" for name, method in METHODS.items()
+}

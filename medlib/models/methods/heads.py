@@ -1,0 +1,30 @@
+"""Heads on frozen pooled features."""
+
+from torch import Tensor, nn
+
+from medlib.models.networks import Networks
+from medlib.models.tower import Adapted
+
+
+class Linear(Adapted):
+    prefix_name = "pooled"
+
+    def prefix(self, images: Tensor) -> Tensor:
+        return self.tower(images)
+
+    def from_prefix(self, features: Tensor) -> Tensor:
+        return self.head(features)
+
+
+class MLP3(Linear):
+    def __init__(self, networks: Networks, class_count: int) -> None:
+        super().__init__(networks, class_count)
+        width = self.tower.width
+        self.hidden = nn.Sequential()
+        for _ in range(2):
+            self.hidden.extend(
+                [nn.Linear(width, width), nn.ReLU(), nn.BatchNorm1d(width), nn.Dropout(0.1)]
+            )
+
+    def from_prefix(self, features: Tensor) -> Tensor:
+        return self.head(self.hidden(features))

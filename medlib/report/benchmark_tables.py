@@ -1,0 +1,143 @@
+"""Med-VTAB's Tables 1 to 9: ours in the paper's shape, and the paper's own apart from them."""
+
+from importlib.resources import files
+
+import numpy as np
+import pandas as pd
+
+from medlib.data.tasks import Task
+from medlib.report.results import Table, seed_notes, with_interval, with_spread
+from medlib.report.task_results import TaskResults
+
+PAPER = "A Large-scale Medical Visual Task Adaptation Benchmark"
+MODALITY_TABLES = {1: "colour images", 2: "X-ray images", 3: "OCT, CT, MRI and other grey images"}
+# Table 7 has the splits that leave no patient, or at least this share of them, unseen.
+TABLE_7_UNSEEN_SHARE = 60 / 160
+
+
+def published(number: int) -> Table:
+    """A table of the paper, as cited data."""
+    values = _published_values().query("table == @number")
+    frame = _wide(values, ["row", "total"], "column").rename(columns={"row": ""})
+    frame = frame.loc[:, frame.ne("").any()]
+    return Table(frame, f"Cited, not measured here: Table {number} of “{PAPER}”, with ViT-B.")
+
+
+def by_modality(results: TaskResults, number: int) -> Table | None:
+    """Tables 1 to 3."""
+    tasks = {entry.task.name for entry in results.entries if _table_number(entry.task) == number}
+    means = results.means[results.means.task.isin(tasks)]
+    what = f"methods on {MODALITY_TABLES[number]}"
+    return _scores(results, means, ["backbone", "method"], "task", what) if tasks else None
+
+
+def by_model(results: TaskResults) -> Table:
+    """Table 4."""
+    return _scores(results, results.means, ["method", "backbone"], "task", "each model")
+
+
+def by_prompt_length(results: TaskResults) -> Table:
+    """Table 5, which has the study's first backbone."""
+    means = results.means[results.means.backbone == results.means.backbone.iloc[0]]
+    return _scores(results, _longest_first(means), ["prompt_length"], "task", "VPT-Deep")
+
+
+def by_pretraining(results: TaskResults) -> Table:
+    """Table 6, which has the lengths that both backbones were run at."""
+    means = results.means
+    means = means[means.groupby("prompt_length").backbone.transform("nunique") > 1]
+    means = means.sort_values("prompt_length", kind="stable")
+    return _scores(results, means, ["prompt_length", "backbone"], "task", "VPT-Deep")
+
+
+def by_patients(results: TaskResults, number: int, images: str = "all") -> Table | None:
+    """Tables 7 to 9. Where no patient is unseen, the score is on seen patients' other images."""
+    means = _longest_first(results.means[results.means.images == images])
+    seen, unseen = means.seen_patients, means.unseen_patients
+    cohort = (seen + unseen).max()
+    named = (unseen.astype(str) + " unseen").where(unseen > 0, seen.astype(str) + " seen")
+    if number == 7:
+        split_shown = (seen == cohort) | (cohort - seen >= TABLE_7_UNSEEN_SHARE * cohort - 0.5)
+        shown = split_shown & ((unseen == 0) | (seen + unseen == cohort))
+        named = named.where(unseen == 0, named + " (" + seen.astype(str) + " seen)")
+    elif number == 8:
+        shown = seen == seen.iloc[np.argmin(abs(seen - cohort / 2))]
+    else:
+        shown, named = unseen == unseen[unseen > 0].min(), seen.astype(str) + " seen"
+    order = (-seen).rank(method="dense") * (cohort + 2) - unseen.replace(0, cohort + 1)
+    rows = means.assign(patients=named, order=order)[shown].sort_values("order", kind="stable")
+    if rows.empty:
+        return None
+    what = f"VPT-Deep on {unseen[shown].min()} unseen patients" if number == 9 else "VPT-Deep"
+    what += ", with equally many training images in every column" * (images != "all")
+    return _scores(results, rows, ["prompt_length"], "patients", what)
+
+
+def leads(results: TaskResults, within: list[str], over: str | None = None) -> Table | None:
+    """Each row against the first of its group, or against the first with the method `over`."""
+    table = results.leads(within, lambda group: (group.method == over).idxmax())
+    axes = [axis for axis in results.axes if table[axis].nunique() > 1]
+    differing = [a for a in axes if (table[a] != table[a][table.reference].to_numpy()).any()]
+    if not differing:
+        return None
+    names = table[differing].astype(str).agg(", ".join, axis=1)
+    frame = table[axes].assign(
+        **{"against": names[table.reference].to_numpy()},
+        lead=list(map(with_interval, table.lead, table.lead_low, table.lead_high)),
+        verdict=np.select(
+            [table.lead.isna(), table.lead_low > 0, table.lead_high < 0],
+            ["", "better", "worse"],
+            "no clear difference",
+        ),
+    )
+    _, caveat = seed_notes(table.seeds.iloc[0])
+    caption = f"Differences in points, with paired 95% intervals.{caveat}"
+    return Table(frame[table.reference != table.index], caption)
+
+
+def recalls(results: TaskResults) -> Table:
+    table = results.recalls
+    axes = [axis for axis in results.axes if table[axis].nunique() > 1] or ["method"]
+    table = table.assign(text=list(map(with_interval, table.recall, table.low, table.high)))
+    frame = _wide(table, axes, "label").fillna("")
+    return Table(frame, "Recall (%) of each class, with 95% intervals.")
+
+
+def _scores(
+    results: TaskResults, means: pd.DataFrame, rows: list[str], columns: str, what: str
+) -> Table:
+    total = means.groupby(rows).total_x.transform("mean").map("{:.2f}X".format, na_action="ignore")
+    text = list(map(with_spread, means.score, means.score_sd))
+    frame = _wide(means.assign(total=total.fillna(""), text=text), [*rows, "total"], columns)
+    metric = " or ".join(means.metric.unique()).replace("_", " ").replace("auroc", "AUROC")
+    spread, _ = seed_notes(means.seeds.iloc[0])
+    return Table(frame, f"Measured here: test {metric} (%) of {what}{spread} {results.title}.")
+
+
+def _wide(table: pd.DataFrame, rows: list[str], columns: str) -> pd.DataFrame:
+    """Rows and columns stay in order of first appearance."""
+    wide = table.pivot_table("text", rows, columns, aggfunc="first", sort=False)
+    wide = wide.reindex(table.set_index(rows).index.unique())[table[columns].unique()]
+    return wide.rename_axis(columns=None).reset_index(allow_duplicates=True)
+
+
+def _longest_first(means: pd.DataFrame) -> pd.DataFrame:
+    return means.sort_values("prompt_length", ascending=False, kind="stable")
+
+
+def _published_values() -> pd.DataFrame:
+    path = files("medlib.report") / "med_vtab_published.csv"
+    lines = pd.read_csv(str(path), comment="#", dtype=str).fillna("").astype({"table": int})
+    headers = lines[lines.total == ""].set_index("table")["values"].str.split(";")
+    lines = lines[lines.total != ""]
+    cells = lines.assign(column=lines.table.map(headers), text=lines["values"].str.split(";"))
+    return cells.explode(["column", "text"])
+
+
+def _table_number(task: Task) -> int:
+    values = _published_values()
+    if len(listed := values.table[(values.column == task.name) & (values.table <= 3)]):
+        return int(listed.iloc[0])
+    if task.metric == "auroc":
+        return 2
+    return 1 if np.load(task.manifest.pixels, mmap_mode="r").shape[-1] == 3 else 3

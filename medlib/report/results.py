@@ -1,0 +1,74 @@
+"""What the results of every study have."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from medlib.errors import RunError, listing
+from medlib.report.tables import write_csv, write_latex
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table for a reader, with its caption."""
+
+    frame: pd.DataFrame
+    caption: str
+
+    def save(self, folder: Path, name: str) -> None:
+        """Write `name.csv` and `name.tex`."""
+        write_csv(self.frame, folder / f"{name}.csv")
+        write_latex(self.frame, folder / f"{name}.tex")
+
+
+@dataclass(frozen=True)
+class Results:
+    """`title` names the data and the scale. `runs` and `scores` are the files of those names."""
+
+    title: str
+    runs: pd.DataFrame
+    scores: pd.DataFrame
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        return self.runs.loc[self.runs.error != "", ["description", "learning_rate", "error"]]
+
+    def raise_failures(self) -> None:
+        if failures := [f"{row.description}: {row.error}" for row in self.failures.itertuples()]:
+            lines = listing(failures, 10, "\n  ")
+            raise RunError(
+                f"{len(failures):,} of {len(self.runs):,} trainings failed, and what needs them is "
+                f"left blank. The others are stored; a rerun tries only these:\n  {lines}"
+            )
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {name: t for name, t in vars(self).items() if isinstance(t, pd.DataFrame)}
+
+    def caveats(self) -> list[Table]:
+        """What a reader must see before any result."""
+        caption = "These trainings failed. What needs them is left blank."
+        return [Table(self.failures.head(20), caption)]
+
+    def summary(self) -> Table:
+        raise NotImplementedError
+
+
+def with_spread(mean: float, sd: float) -> str:
+    """In percent."""
+    spread = "" if np.isnan(sd) else f" ± {100 * sd:.1f}"
+    return "" if np.isnan(mean) else f"{100 * mean:.1f}{spread}"
+
+
+def with_interval(mean: float, low: float, high: float) -> str:
+    """In percent."""
+    text = f"{100 * mean:.1f} ({100 * low:.1f} to {100 * high:.1f})".replace("-", "−")
+    return "" if np.isnan(mean) else text
+
+
+def seed_notes(seeds: int) -> tuple[str, str]:
+    """How a caption goes on after naming a score, and after naming its intervals."""
+    if seeds > 1:
+        return f", as mean ± standard deviation over {seeds} seeds.", ""
+    return ".", " With one seed, they cover the choice of test images only."

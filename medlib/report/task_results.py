@@ -1,0 +1,183 @@
+"""The scores of an adaptation study, with paired intervals."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import pandas as pd
+
+from medlib import metrics
+from medlib.data.tasks import Entry, Task
+from medlib.report import bootstrap
+from medlib.report.results import Results, Table, seed_notes, with_interval, with_spread
+from medlib.spec import Run
+from medlib.store import Record, Store, best_on_validation
+
+# The accounting behind most of Med-VTAB's "Total Params": VTAB-1k's tasks and their classes.
+PAPER_TASKS, PAPER_CLASSES = 19, 940
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An entry's run for one seed, at the learning rate that validation chose."""
+
+    entry: Entry
+    run: Run
+    record: Record
+    store: Store
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.entry.task.manifest.targets[self.entry.scored]
+
+    @property
+    def logits(self) -> np.ndarray:
+        tested = self.run.selection.test.indices()
+        return self.store.logits(self.run.key)[tested.searchsorted(self.entry.scored)]
+
+
+@dataclass(frozen=True)
+class TaskResults(Results):
+    """`means` and `recalls` average over seeds, with 95% intervals from `low` to `high`.
+
+    Row i of `means` is the entry of `outcomes[i]`, which is empty if a seed failed, and `draws[i]`
+    is its score under each bootstrap weighting.
+    """
+
+    means: pd.DataFrame
+    recalls: pd.DataFrame
+    entries: Sequence[Entry]
+    outcomes: Sequence[Sequence[Outcome]]
+    draws: np.ndarray
+
+    @property
+    def axes(self) -> list[str]:
+        return ["task", *self.entries[0].columns]
+
+    def leads(
+        self, within: Sequence[str], reference: Callable[[pd.DataFrame], int] = lambda g: g.index[0]
+    ) -> pd.DataFrame:
+        """`means` with each row's lead over its group's `reference`, by default its first row."""
+        against = pd.Series(0, self.means.index)
+        for _, group in self.means.groupby(list(within), sort=False):
+            against[group.index] = reference(group)
+        leads = self.draws - self.draws[against]
+        leads[against == against.index] = np.nan
+        low, high = bootstrap.interval(leads)
+        return self.means.assign(lead=leads[:, 0], lead_low=low, lead_high=high, reference=against)
+
+    def best(self) -> Outcome | None:
+        """The entry with the best mean on validation, the smaller in a tie, and its best seed."""
+        finished = self.means.dropna(subset="score").fillna({"validation_score": 0})
+        if finished.empty:
+            return None
+        ranked = finished.sort_values(
+            ["validation_score", "trainable_params"], ascending=[False, True]
+        )
+        return max(self.outcomes[ranked.index[0]], key=lambda o: o.record.validation_score or 0)
+
+    def summary(self) -> Table:
+        means = self.means
+        varied = [axis for axis in [*self.axes, "metric"] if means[axis].nunique() > 1]
+        frame = means[varied or ["method"]].assign(
+            score=list(map(with_interval, means.score, means.low, means.high)),
+            balanced=list(map(with_spread, means.balanced_accuracy, means.balanced_accuracy_sd)),
+            trainable=means.trainable_params.map("{:,.0f}".format, na_action="ignore"),
+            total=means.total_x.map("{:.2f}X".format, na_action="ignore"),
+            seconds=means.seconds.round(),
+            MB=means.peak_megabytes.round(),
+        )
+        spread, caveat = seed_notes(means.seeds.iloc[0])
+        metric = " or ".join(means.metric.unique()).replace("_", " ").replace("auroc", "AUROC")
+        return Table(
+            frame,
+            f"Test {metric} (%) with 95% intervals, and balanced accuracy{spread}{caveat} Then "
+            "trainable parameters; storage for 19 tasks in backbones, as the paper counts it; and "
+            "one training's time and the tensors alive at its peak.",
+        )
+
+
+def summarise(
+    title: str,
+    entries: Sequence[Entry],
+    store: Store,
+    records: dict[str, Record],
+    runs: pd.DataFrame,
+) -> TaskResults:
+    """A seed with no finished run has a blank score, and so has its entry."""
+    seed_weights = bootstrap.seed_weights(len(entries[0].runs))
+
+    @lru_cache(maxsize=1)
+    def image_weights(task: Task) -> tuple[np.ndarray, np.ndarray]:
+        rows = np.unique(np.concatenate([entry.scored for entry in entries if entry.task is task]))
+        return rows, bootstrap.image_weights(task.manifest.units[rows], np.zeros_like(rows))
+
+    scores, means, recalls, outcomes, draws = [], [], [], [], []
+    for entry in entries:
+        task, named = entry.task, {"task": entry.task.name, **entry.columns}
+        rows, weights = image_weights(task)
+        weights = weights[:, rows.searchsorted(entry.scored)]
+        # (weightings, seeds, the task's metric and then each class's recall)
+        values = np.full((*seed_weights.shape, 1 + len(task.manifest.classes)), np.nan)
+        finished, by_seed = [], []
+        for s, (seed, candidates) in enumerate(entry.runs.items()):
+            by_seed.append(named | {"seed": seed, "metric": task.metric})
+            if run := best_on_validation(candidates, records):
+                finished.append(outcome := Outcome(entry, run, records[run.key], store))
+                scored = outcome.logits, outcome.targets
+                values[:, s, 0] = metrics.METRICS[task.metric](*scored, weights)
+                values[:, s, 1:] = metrics.recalls(*scored, weights)
+                by_seed[-1] |= _facts(outcome, *scored)
+        mixed = np.einsum("bs,bsk->kb", seed_weights, values)
+        low, high = bootstrap.interval(mixed)
+        table = pd.DataFrame(by_seed).reindex(columns=[*named, "seed", "metric", *FACTS])
+        scores.append(table)
+        means.append(named | _mean(table) | {"low": low[0], "high": high[0]})
+        recalls += [
+            named | {"label": label, "recall": mixed[k, 0], "low": low[k], "high": high[k]}
+            for k, label in enumerate(task.manifest.classes, 1)
+        ]
+        outcomes.append(finished if len(finished) == len(entry.runs) else [])
+        draws.append(mixed[0])
+    tables = pd.concat(scores, ignore_index=True), pd.DataFrame(means), pd.DataFrame(recalls)
+    return TaskResults(title, runs, *tables, entries, outcomes, np.array(draws))
+
+
+def total_params(sizes: dict[str, int], tasks: int, classes: int) -> float:
+    """Storage for so many tasks with so many classes in all, in backbones: the paper's X.
+
+    As in the paper, a second frozen backbone is not counted.
+    """
+    each, backbone = sizes["trainable"] - sizes["head"], sizes["backbone"]
+    shared = 0 if each == backbone else backbone
+    return (shared + tasks * each + (sizes["width"] + 1) * classes) / backbone
+
+
+FACTS = (
+    *("score", "trainable_params", "balanced_accuracy", "validation_score", "total_x"),
+    *("seconds", "peak_megabytes", "learning_rate", "key"),
+)
+
+
+def _facts(outcome: Outcome, logits: np.ndarray, targets: np.ndarray) -> dict:
+    record, sizes = outcome.record, outcome.record.sizes
+    values = (
+        metrics.score(outcome.entry.task.metric, logits, targets),
+        sizes["trainable"],
+        metrics.score("balanced_accuracy", logits, targets),
+        record.validation_score,
+        total_params(sizes, PAPER_TASKS, PAPER_CLASSES),
+        record.seconds,
+        sizes["peak_bytes"] / 1e6,
+        outcome.run.recipe.learning_rate,
+        outcome.run.key,
+    )
+    return dict(zip(FACTS, values, strict=True))
+
+
+def _mean(by_seed: pd.DataFrame) -> dict:
+    numbers = by_seed[list(FACTS[:-2])].astype(float)
+    spreads = numbers[["score", "balanced_accuracy"]].std(skipna=False).add_suffix("_sd")
+    about = {"metric": by_seed.metric.iloc[0], "seeds": len(by_seed)}
+    return about | numbers.mean(skipna=False).to_dict() | spreads.to_dict()

@@ -1,0 +1,112 @@
+"""Med-VTAB's study of patients that a model has and has not seen (Tables 7 to 9)."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from medlib.data.cohort import Cohort
+from medlib.data.manifest import Manifest
+from medlib.data.tasks import Entry, Task
+from medlib.errors import InputError
+from medlib.studies.adaptation import AdaptationStudy, task_presets
+from medlib.studies.medvtab import PROMPT_LENGTHS, Lengths
+from medlib.studies.parameters import Ascending, Count, TaskParameters
+
+PAPER_PATIENTS = 160
+PAPER_SEEN, PAPER_UNSEEN = [60, 80, 100, 120, 140, 160], [20, 40, 60, 80, 100]
+FEWEST_PATIENTS = 8
+
+
+class ShiftParameters(TaskParameters):
+    """None means the paper's numbers, scaled down where there are under 160 patients."""
+
+    prompt_lengths: Lengths
+    patients: Count | None = None
+    seen_patients: Ascending[Count] | None = None
+    unseen_patients: Ascending[Count] | None = None
+    equal_images_control: bool = True
+
+
+class PatientShift(AdaptationStudy[ShiftParameters]):
+    name = "patient_shift"
+    parameter_type = ShiftParameters
+    takes_several_tasks = False
+    presets = task_presets(
+        {"prompt_lengths": PROMPT_LENGTHS, "max_test_images": None},
+        # Enough that even the control has an image of every patient.
+        quick={"prompt_lengths": [5], "max_train_images": 480},
+        laptop={"prompt_lengths": [5, 80], "max_train_images": 640},
+    )
+
+    def arrange(self, manifest: Manifest) -> Manifest:
+        """The study makes its own splits, and shares patients between them on purpose."""
+        unused = (manifest.rows.patient == "") | manifest.rows.duplicated("digest")
+        note = (
+            "Any given split is ignored. A seen patient's test images are never trained on. "
+            f"Images left out as a copy of another or for want of a patient: {unused.sum():,}."
+        )
+        return replace(manifest, notes=(*manifest.notes, note))
+
+    def make_entries(self, task: Task) -> list[Entry]:
+        chosen, cohort = self.parameters, self._cohort(task.manifest)
+        seen, unseen = (
+            given or sorted({round(count * cohort.size / PAPER_PATIENTS) for count in paper})
+            for given, paper in [
+                (chosen.seen_patients, PAPER_SEEN),
+                (chosen.unseen_patients, PAPER_UNSEEN),
+            ]
+        )
+        if seen[-1] > cohort.size or seen[0] + unseen[-1] > cohort.size:
+            raise InputError(
+                f"seen_patients and unseen_patients must fit in the study's {cohort.size} patients."
+            )
+
+        def kept(role: str, most: int | None, patients: int) -> int:
+            """One share for all, so that more patients still means more images."""
+            share = min(1, (most or np.inf) / max(len(cohort.seen(seen[-1], role)), 1))
+            return round(share * len(cohort.seen(patients, role)))
+
+        entries, controls = [], ["all", "equal"][: 1 + chosen.equal_images_control]
+        for images, patients in itertools.product(controls, seen):
+            sized_as = patients if images == "all" else seen[0]
+            train, validation, test = (
+                cohort.seen(patients, role, kept(role, most, like))
+                for role, most, like in (
+                    ("train", chosen.max_train_images, sized_as),
+                    ("validation", chosen.max_validation_images, sized_as),
+                    ("test", chosen.max_test_images, patients),
+                )
+            )
+            # A patient with no training image has not been seen.
+            test = test[np.isin(task.manifest.units[test], task.manifest.units[train])]
+            # One training is scored on every group, so Table 8's columns share it.
+            groups = {0: test} | {
+                n: cohort.unseen(n) for n in unseen if patients + n <= cohort.size
+            }
+            if not len(test):
+                raise InputError(f"{task.name} has too few images of a patient to test on some.")
+            rows = task.selection(train, validation, np.unique(np.concatenate([*groups.values()])))
+            entries += [
+                self.entry(
+                    *(task, rows, "vpt-deep", [chosen.backbone], scored),
+                    prompt_length=length,
+                    images=images,
+                    seen_patients=patients,
+                    unseen_patients=count,
+                )
+                for length in chosen.prompt_lengths
+                for count, scored in groups.items()
+            ]
+        return entries
+
+    def _cohort(self, manifest: Manifest) -> Cohort:
+        patients = manifest.rows.drop_duplicates("digest").patient
+        known = patients[patients != ""].nunique()
+        size = self.parameters.patients or min(known, PAPER_PATIENTS)
+        if not FEWEST_PATIENTS <= size <= known:
+            raise InputError(
+                f"{manifest.name} names {known} patients, and this study needs "
+                f"{max(size, FEWEST_PATIENTS)} or more. See patient_column and patients."
+            )
+        return Cohort.of(manifest, size)

@@ -1,0 +1,75 @@
+"""A long run's state after an epoch, from which it goes on exactly as it would have."""
+
+import json
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from medlib.models.saved import write_tensors
+from medlib.train.learner import Learner
+
+# A run shorter than this is cheaper to repeat than to protect.
+LONG_RUN_SECONDS = 30.0
+# Writing may take one part in this many of a run's time.
+TRAINING_PER_WRITING = 30
+
+
+@dataclass
+class Progress:
+    """The epochs so far, and the best of them."""
+
+    history: list[dict[str, float | None]] = field(default_factory=list)
+    seconds: float = 0.0
+    kept_epoch: int = 0
+    kept_state: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Checkpoint:
+    def __init__(self, path: Path | None, learner: Learner) -> None:
+        self.path, self.learner = path, learner
+        self.next_write = 0.0
+
+    def save_if_due(self, progress: Progress) -> None:
+        done, epochs = len(progress.history), self.learner.recipe.epochs
+        long = progress.seconds * epochs / done >= LONG_RUN_SECONDS
+        if not self.path or not long or (start := time.perf_counter()) < self.next_write:
+            return
+        learner = self.learner
+        random = {"own": learner.generator.get_state(), "cpu": torch.get_rng_state()}
+        if learner.device.type == "cuda":
+            random["cuda"] = torch.cuda.get_rng_state(learner.device)
+        groups = {"model": learner.model.learned_state(), "kept": progress.kept_state}
+        groups |= {"random": random, **learner.optimizer.state_dict()["state"]}
+        tensors = {f"{g}/{k}": value for g, state in groups.items() for k, value in state.items()}
+        facts = [progress.history, progress.seconds, progress.kept_epoch, learner.peak_bytes]
+        write_tensors(self.path, tensors, {"progress": json.dumps(facts)})
+        self.next_write = start + TRAINING_PER_WRITING * (time.perf_counter() - start)
+
+    def resume(self) -> Progress:
+        """Put the learner back where the checkpoint left it, if there is one."""
+        if not (self.path and self.path.exists()):
+            return Progress()
+        groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        with safe_open(self.path, "pt") as file:
+            *facts, self.learner.peak_bytes = json.loads(file.metadata()["progress"])
+            for name in file.keys():  # noqa: SIM118
+                group, _, key = name.partition("/")
+                groups[group][key] = file.get_tensor(name).clone()
+        learner, random = self.learner, groups["random"]
+        learner.model.load_learned(groups["model"])
+        moments = {int(group): state for group, state in groups.items() if group.isdigit()}
+        learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": moments})
+        # The fused optimiser needs each moment laid out in memory as its weight is.
+        for weight, state in learner.optimizer.state.items():
+            for name in "exp_avg", "exp_avg_sq":
+                state[name] = torch.empty_like(weight).copy_(state[name])
+        learner.generator.set_state(random["own"])
+        torch.set_rng_state(random["cpu"])
+        if "cuda" in random and learner.device.type == "cuda":
+            torch.cuda.set_rng_state(random["cuda"], learner.device)
+        return Progress(*facts, kept_state=groups["kept"])  # type: ignore[misc]

@@ -1,0 +1,118 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Two experts and a gate
+#
+# A general ViT has seen far more images than a medical one, and the medical one has seen the right
+# kind. *A Large-scale Medical Visual Task Adaptation Benchmark* proposes to use both, each frozen
+# with its own adapters. Its **MoE-Adapter** adds their features, and its **GMoE-Adapter** learns a
+# share $\alpha$ for each feature:
+#
+# $$z = \alpha \odot z_\text{general} + (1 - \alpha) \odot z_\text{medical}$$
+#
+# Does the gate help? And if two experts beat one, is it because the second is medical?
+#
+# ```bash
+# papermill notebooks/gmoe.py result.ipynb --log-output -p data malaria
+# ```
+
+# %% tags=["parameters", "hide-input"]
+preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+data = None  # a dataset's folder, a folder of class folders or a table; or a list of them
+methods = None  # None is those of Table 4
+control_backbone = None  # a second general ViT, in the medical one's place
+label_column = None  # a header, or a list of 0/1 columns
+domain_column = None
+patient_column = None
+backbone = None  # the general ViT: a name, a folder or a file
+medical_backbone = None  # None is BiomedCLIP
+side_backbone = None  # sidetune's CNN; None is ResNet-18
+method_options = None  # such as {gmoe: {fusion: block, gate: input}}
+metric = None  # accuracy, balanced_accuracy or auroc, which suits X-rays
+augment = None  # small turns and zooms in training; on by default
+flips = None  # mirror images too; on unless a class is named left or right
+class_weights = None  # make rare classes weigh as much as common ones
+max_train_images = None
+max_validation_images = None
+max_test_images = None
+seeds = None
+epochs = None
+image_size = None
+batch_size = None
+learning_rates = None  # None is each method's own grid; validation chooses
+leaks = None  # drop or keep
+device = None  # auto, cpu, cuda or cuda:N
+workers = None
+out = None  # folder for figures and tables
+store = None  # folder for finished runs and caches
+dry_run = False  # show the plan and its cost, and train nothing
+
+# %%
+from medlib import studies
+from medlib.page import Page
+from medlib.report import benchmark_tables, comparisons
+
+page = Page(studies.GMoE, globals())
+
+# %% [markdown]
+# ## The data
+
+# %%
+page.dataset()
+
+# %% [markdown]
+# ## The plan and its cost
+#
+# The adapter is run on each expert alone. GMoE is run twice: with the medical expert, and as a
+# **control** with a second general one.
+
+# %%
+page.plan()
+
+# %%
+page.train()
+
+# %% [markdown]
+# ## Table 4, ours and the paper's
+#
+# The paper has GMoE ahead of MoE by 0.1 to 0.5 points, with no measure of spread. Its total leaves
+# out the second backbone, as ours does; that costs about another 1X.
+
+# %%
+page.result("table_4", benchmark_tables.by_model)
+page.show("table_4_published", benchmark_tables.published(4))
+
+# %% [markdown]
+# ## Is the lead real?
+#
+# Each model against GMoE with the medical expert. If the control does as well, then what helps is a
+# second backbone, not medical pretraining.
+
+# %%
+page.result("scores_by_method", comparisons.scores)
+page.result("leads", benchmark_tables.leads, within=["task"], over="gmoe")
+page.summary()
+
+# %% [markdown]
+# ## What do the gates learn?
+#
+# Gates that stay near one half make GMoE a plain average of its experts. Mind the axis's scale.
+
+# %%
+page.result("gates", comparisons.gates)
+
+# %% [markdown]
+# ## Departures from the paper
+#
+# The paper describes the gate both as a parameter and as depending on the input, and does not say
+# where the experts meet. By default the gate is a parameter on the pooled features.
+# `method_options` has the other readings: `{gmoe: {gate: input, fusion: block}}`.
+
+# %% tags=["remove-cell"]
+page.finish()

@@ -1,0 +1,124 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # New patients
+#
+# Cells from one blood smear share its stain and its microscope. A model tested on other cells of
+# the patients that it trained on may be recognising the smear. How much worse is it on patients
+# that it has never seen?
+#
+# These are Tables 7 to 9 of *A Large-scale Medical Visual Task Adaptation Benchmark*, which use
+# VPT-Deep on malaria cells. Any dataset with patients will do.
+#
+# ```bash
+# papermill notebooks/patient_shift.py result.ipynb --log-output -p data malaria
+# ```
+
+# %% tags=["parameters", "hide-input"]
+preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+data = None  # the malaria cells' folder, or a table with patients
+prompt_lengths = None  # the paper's rows are 1, 5, 20, 45, 80 and 187
+patients = None  # how many take part; None is 160, or all if there are fewer
+seen_patients = None  # None is 60 to 160 in steps of 20, scaled to that number
+unseen_patients = None  # likewise, 20 to 100
+equal_images_control = None  # on by default
+label_column = None  # a header, or a list of 0/1 columns
+domain_column = None
+patient_column = None
+backbone = None  # the general ViT: a name, a folder or a file
+medical_backbone = None  # None is BiomedCLIP
+side_backbone = None  # sidetune's CNN; None is ResNet-18
+method_options = None  # such as {gmoe: {fusion: block, gate: input}}
+metric = None  # accuracy, balanced_accuracy or auroc, which suits X-rays
+augment = None  # small turns and zooms in training; on by default
+flips = None  # mirror images too; on unless a class is named left or right
+class_weights = None  # make rare classes weigh as much as common ones
+max_train_images = None
+max_validation_images = None
+max_test_images = None
+seeds = None
+epochs = None
+image_size = None
+batch_size = None
+learning_rates = None  # None is each method's own grid; validation chooses
+leaks = None  # drop or keep
+device = None  # auto, cpu, cuda or cuda:N
+workers = None
+out = None  # folder for figures and tables
+store = None  # folder for finished runs and caches
+dry_run = False  # show the plan and its cost, and train nothing
+
+# %%
+from medlib import studies
+from medlib.page import Page
+from medlib.report import benchmark_tables, comparisons
+
+page = Page(studies.PatientShift, globals())
+
+# %% [markdown]
+# ## The data
+
+# %%
+page.dataset()
+
+# %% [markdown]
+# ## The plan and its cost
+#
+# Patients stand in one fixed order. A model trains on the first ones, the **seen** patients, and is
+# scored on images of theirs that it never trained on and on the last, **unseen** patients. One
+# training serves every number of unseen patients.
+
+# %%
+page.plan()
+
+# %%
+page.train()
+
+# %% [markdown]
+# ## One group of patients, split four ways (Table 7)
+
+# %%
+page.result("table_7", benchmark_tables.by_patients, number=7)
+page.show("table_7_published", benchmark_tables.published(7))
+
+# %% [markdown]
+# ## One model, more unseen patients (Table 8)
+#
+# The model is the same in every column, so they can differ only by which patients are scored.
+
+# %%
+page.result("table_8", benchmark_tables.by_patients, number=8)
+page.show("table_8_published", benchmark_tables.published(8))
+
+# %% [markdown]
+# ## More seen patients, the same unseen ones (Table 9)
+#
+# The paper finds a peak at 80 to 100 seen patients. But more patients also bring more images. The
+# **control** gives every column as many images as the smallest, so that only their variety changes.
+
+# %%
+page.result("table_9", benchmark_tables.by_patients, number=9)
+page.result("table_9_control", benchmark_tables.by_patients, number=9, images="equal")
+page.show("table_9_published", benchmark_tables.published(9))
+page.result("patients", comparisons.patients)
+
+# %% [markdown]
+# Each group of unseen patients against the same model's seen patients:
+
+# %% tags=["hide-output"]
+page.result("leads", benchmark_tables.leads, within=["prompt_length", "images", "seen_patients"])
+
+# %% [markdown]
+# ## Departures from the paper
+#
+# It speaks of 160 infected patients, but the dataset has 150. Ours are 160 of all 200, with
+# uninfected patients spread evenly through the order.
+
+# %% tags=["remove-cell"]
+page.finish()

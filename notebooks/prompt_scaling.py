@@ -1,0 +1,104 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Do more prompts help?
+#
+# VPT-Deep freezes a ViT and learns a few extra tokens, the *prompts*, for each of its blocks.
+# *A Large-scale Medical Visual Task Adaptation Benchmark* reports a scaling law: on every task,
+# each step up in their number raises the score. It also finds that it hardly matters whether the
+# ViT was pretrained on medical images.
+#
+# ```bash
+# papermill notebooks/prompt_scaling.py result.ipynb --log-output -p data malaria
+# ```
+
+# %% tags=["parameters", "hide-input"]
+preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+data = None  # a dataset's folder, a folder of class folders or a table; or a list of them
+prompt_lengths = None  # None is 1, 5, 20, 45, 80 and 187
+medical_prompt_lengths = None  # those for the medical ViT too; None is 5 and 80
+label_column = None  # a header, or a list of 0/1 columns
+domain_column = None
+patient_column = None
+backbone = None  # the general ViT: a name, a folder or a file
+medical_backbone = None  # None is BiomedCLIP
+side_backbone = None  # sidetune's CNN; None is ResNet-18
+method_options = None  # such as {gmoe: {fusion: block, gate: input}}
+metric = None  # accuracy, balanced_accuracy or auroc, which suits X-rays
+augment = None  # small turns and zooms in training; on by default
+flips = None  # mirror images too; on unless a class is named left or right
+class_weights = None  # make rare classes weigh as much as common ones
+max_train_images = None
+max_validation_images = None
+max_test_images = None
+seeds = None
+epochs = None
+image_size = None
+batch_size = None
+learning_rates = None  # None is each method's own grid; validation chooses
+leaks = None  # drop or keep
+device = None  # auto, cpu, cuda or cuda:N
+workers = None
+out = None  # folder for figures and tables
+store = None  # folder for finished runs and caches
+dry_run = False  # show the plan and its cost, and train nothing
+
+# %%
+from medlib import studies
+from medlib.page import Page
+from medlib.report import benchmark_tables, comparisons
+
+page = Page(studies.PromptScaling, globals())
+
+# %% [markdown]
+# ## The data
+
+# %%
+page.dataset()
+
+# %% [markdown]
+# ## The plan and its cost
+#
+# The paper names its rows by storage alone. The default lengths are those that give its six
+# figures, 1.01X to 1.39X, with ViT-B.
+
+# %%
+page.plan()
+
+# %%
+page.train()
+
+# %% [markdown]
+# ## The scaling curve (Table 5)
+#
+# The paper's gain from the first row to the last is two to four points. A gain of that size shows
+# only if the intervals are narrower still.
+
+# %%
+page.result("scaling", comparisons.scaling)
+page.result("table_5", benchmark_tables.by_prompt_length)
+page.show("table_5_published", benchmark_tables.published(5))
+page.result("leads_of_length", benchmark_tables.leads, within=["task", "backbone"])
+
+# %% [markdown]
+# ## Medical against general pretraining (Table 6)
+
+# %%
+page.result("table_6", benchmark_tables.by_pretraining)
+page.show("table_6_published", benchmark_tables.published(6))
+page.result("leads_of_backbone", benchmark_tables.leads, within=["task", "prompt_length"])
+page.summary()
+
+# %% [markdown]
+# ## Departures from the paper
+#
+# Its medical backbone is not a plain ViT, so the default is BiomedCLIP. Prompts have no dropout.
+
+# %% tags=["remove-cell"]
+page.finish()

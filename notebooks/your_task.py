@@ -1,0 +1,128 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Which way to adapt a ViT? The comparison on your images
+#
+# A pretrained vision transformer can be adapted by training all of it, a head on top of it, small
+# adapters inside it, or a few extra input tokens. This page runs the comparison of *A Large-scale
+# Medical Visual Task Adaptation Benchmark* (Med-VTAB) on your task, and saves the best model.
+#
+# ```bash
+# papermill notebooks/your_task.py result.ipynb --log-output -p data my/images
+# medlib predict results/your_task/model new/*.png
+# ```
+
+# %% tags=["parameters", "hide-input"]
+preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+data = None  # a folder of class folders, or a table; None is the built-in example
+methods = None  # None is all, but moe and gmoe only with a medical_backbone or the paper preset
+positive_label = None  # of two classes, the one that sensitivity is about
+label_column = None  # a header, or a list of 0/1 columns
+domain_column = None
+patient_column = None
+backbone = None  # the general ViT: a name, a folder or a file
+medical_backbone = None  # None is BiomedCLIP
+side_backbone = None  # sidetune's CNN; None is ResNet-18
+method_options = None  # such as {gmoe: {fusion: block, gate: input}}
+metric = None  # accuracy, balanced_accuracy or auroc, which suits X-rays
+augment = None  # small turns and zooms in training; on by default
+flips = None  # mirror images too; on unless a class is named left or right
+class_weights = None  # make rare classes weigh as much as common ones
+max_train_images = None
+max_validation_images = None
+max_test_images = None
+seeds = None
+epochs = None
+image_size = None
+batch_size = None
+learning_rates = None  # None is each method's own grid; validation chooses
+leaks = None  # drop or keep
+device = None  # auto, cpu, cuda or cuda:N
+workers = None
+out = None  # folder for figures and tables
+store = None  # folder for finished runs and caches
+dry_run = False  # show the plan and its cost, and train nothing
+
+# %%
+from medlib import studies
+from medlib.page import Page
+from medlib.report import benchmark_tables, comparisons, diagnosis, grids
+
+page = Page(studies.YourTask, globals())
+
+# %% [markdown]
+# ## The data, as the model sees it
+#
+# Images keep their proportions, on a black square. If what tells the classes apart is too small
+# to see here, raise `image_size`.
+
+# %%
+page.dataset()
+page.show("counts", grids.class_counts(page.study.manifests[0]))
+page.show("inputs", page.study.preview())
+
+# %% [markdown]
+# ## The plan and its cost
+#
+# Validation chooses each training's epoch, each method's learning rate, and the method. The test
+# images choose nothing.
+
+# %%
+page.plan()
+
+# %%
+page.train()
+
+# %% [markdown]
+# ## Which method?
+#
+# Where two methods are not clearly different, the one with fewer trainable parameters is the
+# cheaper to train and to keep.
+
+# %%
+page.result("verdict", diagnosis.verdict)
+page.result("scores_by_method", comparisons.scores)
+page.summary()
+page.result("recall_by_class", benchmark_tables.recalls)
+
+# %% [markdown]
+# A validation score that is still rising at the last epoch asks for more `epochs`. One that peaks
+# early while the loss goes on falling asks for more images.
+
+# %%
+page.result("learning_curves", comparisons.learning_curves)
+
+# %% [markdown]
+# ## Where does the chosen model fail?
+
+# %%
+page.result("confusion", diagnosis.confusion)
+page.result("scores_by_domain", diagnosis.by_domain)
+page.result("worst_errors", diagnosis.worst_errors)
+
+# %% [markdown]
+# ## Can its probabilities be trusted?
+#
+# A calibrated model is right nine times in ten when it is 90% sure. With two classes, a table
+# follows of what another threshold than one half would do. `medlib predict` names the likelier
+# class, so apply such a threshold to the probabilities that it prints.
+
+# %%
+page.result("calibration", diagnosis.calibration)
+page.result("threshold", diagnosis.operating_point, positive=positive_label)
+
+# %% [markdown]
+# ## Before you rely on this
+#
+# - The scores hold for images like the test split's. Another scanner or hospital needs its own.
+# - The `quick` and `laptop` presets train a small ViT on a share of the images. Raise
+#   `max_train_images`, or use `paper`, for the best model that your data can give.
+
+# %% tags=["remove-cell"]
+page.finish()
