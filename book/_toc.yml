@@ -10,6 +10,7 @@ parts:
     chapters:
       - file: manual/data
       - file: manual/parameters
+      - file: manual/methods
       - file: manual/results
       - file: manual/python
       - file: manual/performance

@@ -192,6 +192,7 @@ def test_the_saved_model_repeats_the_studys_test_predictions_anywhere(make, tmp_
     results = study.run()
     best, manifest = results.best(), study.manifests[0]
     expected = metrics.probabilities(best.logits, manifest.multi_label)
+    calls, _ = metrics.decisions(best.logits, best.targets)
     threshold = diagnosis.operating_point(results)
     model = shutil.move(study.out / "model", tmp_path / "moved")
     shutil.rmtree(study.store.root)
@@ -203,7 +204,6 @@ def test_the_saved_model_repeats_the_studys_test_predictions_anywhere(make, tmp_
     assert list(table) == ["path", "label", *manifest.classes]
     np.testing.assert_allclose(table.iloc[:, 2:], expected, atol=2e-3)
     np.testing.assert_allclose(printed.iloc[:, 2:], expected, atol=2e-3)
-    calls, _ = metrics.decisions(best.logits, best.targets)
     assert table.label.tolist() == ["|".join(np.array(manifest.classes)[row]) for row in calls]
     assert results.means.score.max() > 0.8
     assert not any(str(text).startswith("=") for text in [*printed, *printed.label])

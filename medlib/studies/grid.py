@@ -191,9 +191,9 @@ class GridStudy(Study[Checked, GridResults]):
             f"OOD levels: {listing([str(level) for level in design.ood_levels])}.",
         ]
         if len(design.held_cells) < np.prod(manifest.shape):
-            notes.append(
-                f"Held out in turn: {names(design.held_cells)}. Set cells to 'all' for all."
-            )
+            notes.append(f"Held out in turn: {names(design.held_cells)}.")
+            if self.parameters.cells is None:
+                notes[-1] += " The preset picks well-filled cells; set cells to 'all' for all."
         if len(untested := np.flatnonzero(manifest.counts["test"] == 0)):
             notes.append(
                 f"Not scored, for want of a test image: {plural(len(untested), 'cell')} "
