@@ -55,8 +55,12 @@ class Page:
 
     def show(self, name: str, exhibit: Exhibit) -> None:
         """Show a figure, a table or a sentence. Figures and tables are saved in `out` as `name`."""
-        if isinstance(exhibit, Plot | Table) and not self.study.parameters.dry_run:
-            exhibit.save(self.study.out, name)
+        if not self.study.parameters.dry_run:
+            # An earlier run may have left an exhibit that this one does not have.
+            for suffix in "png", "pdf", "csv", "tex":
+                (self.study.out / f"{name}.{suffix}").unlink(missing_ok=True)
+            if isinstance(exhibit, Plot | Table):
+                exhibit.save(self.study.out, name)
         if isinstance(exhibit, Plot):
             display(exhibit)
             _show(f"<p><em>{html.escape(exhibit.caption)}</em></p>", exhibit.caption)

@@ -115,7 +115,7 @@ page.result("worst_errors", diagnosis.worst_errors)
 
 # %%
 page.result("calibration", diagnosis.calibration)
-page.result("threshold", diagnosis.operating_point, positive=positive_label)
+page.result("threshold", diagnosis.operating_point, positive=page.study.parameters.positive_label)
 
 # %% [markdown]
 # ## Before you rely on this

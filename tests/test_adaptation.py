@@ -98,6 +98,38 @@ def test_bad_parameters_are_refused(make, changes, message):
         make(YourTask, **changes).run()
 
 
+def test_one_label_of_several_is_other_work_than_one_label_alone(make, tmp_path):
+    rows = grid_rows(labels="ab")
+    data = write_table(tmp_path / "d", rows.join(pd.get_dummies(rows.label)))
+    single, multi = (
+        make(YourTask, data=data, metric="auroc", label_column=c) for c in (None, "[a, b]")
+    )
+
+    assert single.runs.keys().isdisjoint(multi.runs)
+
+
+def test_a_test_split_of_one_class_is_refused_with_the_missing_class(make, tmp_path):
+    rows = grid_rows(labels="ab", domains="x", sizes={("b", "x"): (12, 0)})
+
+    with pytest.raises(InputError, match=r"to test on.*test split has no image of: b"):
+        make(YourTask, data=write_table(tmp_path / "d", rows)).run()
+
+
+def test_two_backbones_of_one_name_keep_their_own_rows(make, tiny_vits, tmp_path):
+    folders = [shutil.copytree(tiny_vits[k], tmp_path / k / "best") for k in ("general", "wide")]
+    results = results_of(make(MedVTABTables, backbone=folders, methods=["linear"]))
+
+    assert benchmark_tables.by_modality(results, 3).frame.backbone.tolist() == ["best", "best (2)"]
+
+
+def test_too_few_test_patients_give_no_verdict(make, tmp_path):
+    rows = grid_rows().assign(patient=lambda rows: rows.index.where(rows.split == "train", -1))
+    study = make(MedVTABTables, data=write_table(tmp_path / "d", rows), methods=["linear", "bias"])
+    results = results_of(study, lambda run, targets: targets * (run.model.method == "linear"))
+
+    assert diagnosis.verdict(results).endswith("too few test patients to compare methods.")
+
+
 def test_gmoe_has_each_expert_alone_and_a_control(make, tiny_vits):
     study = make(GMoE, control_backbone=tiny_vits["wide"], methods=["adapter", "moe", "gmoe"])
     role = {folder.name: name for name, folder in tiny_vits.items()}
@@ -187,7 +219,8 @@ def test_the_saved_model_repeats_the_studys_test_predictions_anywhere(make, tmp_
         methods=["linear", "adapter"],
         class_weights=True,
         epochs=40,
-        learning_rates=[0.02],
+        learning_rates=[0.003, 0.05],
+        augment=False,
     )
     results = study.run()
     best, manifest = results.best(), study.manifests[0]

@@ -118,12 +118,12 @@ def test_the_paper_preset_plans_14000_trainings_on_the_real_counts(shared, tmp_p
 
 @pytest.mark.parametrize(("smallest", "caps"), [(595, (600, 95)), (40, (40, 20))])
 def test_resampling_caps_every_cell(tmp_path, miniature, smallest, caps):
-    sizes = {"train": [smallest, 700], "val": [caps[1], 120], "test": [2, 2]}
+    sizes = {"train": [smallest, smallest + 99, 1], "val": [caps[1], caps[1] + 25], "test": [2, 2]}
     data = write_organs(tmp_path / "organs", dict.fromkeys("acs", sizes))
     amounts = MedMNISTResampling(**miniature, data=data, sampling_percents=[50, 100]).amounts()
 
     assert [(a.series, a.x) for a in amounts[1::2]] == [("original", 100), ("uniform", 100)]
-    assert (amounts[1].train.max(), amounts[1].validation.max()) == (700, 120)
+    assert (amounts[1].train.max(), amounts[1].validation.max()) == (smallest + 99, caps[1] + 25)
     assert (amounts[3].train.max(), amounts[3].validation.max()) == caps
     assert amounts[2].train.max() == caps[0] / 2
 

@@ -10,6 +10,7 @@ from medlib.report import bootstrap
 from medlib.report.grid_results import summarise
 from medlib.report.grid_scores import score_grid
 from medlib.report.tables import write_csv, write_latex
+from medlib.sweep.local import Outcome
 from tests.helpers import grid_rows, store_predictions, write_table
 
 METRICS = ["ood_accuracy", "id_accuracy", "id_same_domain"]
@@ -163,6 +164,26 @@ def test_empty_cells_and_tiny_domains_are_shown_apart_and_never_scored_as_zero(
 
 
 PET = "cyst / pet; mass / pet"
+
+
+def test_an_amount_too_small_to_train_is_left_out_of_the_area(make_study):
+    study = make_study(sampling_percents=[5, 50, 100])
+    results = results_of(study, lambda run, targets: targets)
+
+    assert (results.auc[["mean", "points"]] == [1, 2]).all(axis=None)
+    assert "too small to train are left out" in results.summary().caption
+    assert "Sampling 5% leaves no training image" in " ".join(study.plan_notes())
+
+
+def test_a_rate_that_died_leaves_its_search_unfinished(make_study, monkeypatch):
+    study = make_study(learning_rates=[1e-3, 1e-2], ood_levels=[0])
+    died = next(iter(study.runs))
+    store_predictions(study, guess, skip=[died])
+    outcome = Outcome(failures={died: "died: out of memory"})
+    monkeypatch.setattr("medlib.studies.study.run_missing", lambda *arguments: outcome)
+    scores = study.run(allow_failures=True).scores
+
+    assert scores.ood_accuracy.isna().equals(scores.model == "multi-domain")
 
 
 def test_labels_stay_text_in_spreadsheets_and_latex(tmp_path):

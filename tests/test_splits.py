@@ -34,6 +34,13 @@ def test_with_no_splits_all_three_are_made():
     assert sizes(manifest) == {"train": [12], "validation": [4], "test": [4]}
 
 
+def test_many_small_cells_still_give_their_share():
+    manifest = complete_splits(manifest_of(grid_rows(2, 0, domains=list(map(str, range(20))))))
+
+    assert manifest.counts["test"].sum(axis=1).tolist() == [8, 8, 8]
+    assert manifest.counts["validation"].sum(axis=1).tolist() == [8, 8, 8]
+
+
 def test_three_given_splits_are_left_alone():
     rows = grid_rows()
     rows.loc[0, "split"] = "validation"
@@ -64,7 +71,10 @@ def test_made_splits_share_no_patient_and_ignore_row_order(seed):
     ("rows", "message"),
     [
         (grid_rows(train=0), "no image whose split is 'train'"),
-        (grid_rows(train=2, test=0), "too small to set a test split aside"),
+        (
+            grid_rows(train=1, test=0, labels="ab", domains="x"),
+            "too small to set a test split aside",
+        ),
     ],
 )
 def test_splits_that_cannot_be_made_are_refused(rows, message):

@@ -72,6 +72,7 @@ def test_blank_domains_are_left_out_and_counted(table, cache):
         ("images/1.png", "images/gone.png", "not found:\n  labels.csv, row 3: images/gone.png"),
         ("images/1.png", "", "path is blank in row 3"),
         ("images/1.png", "images/1,2.png", "row 3: more cells than headers"),
+        ("images/20.png", "images/40.png", "row 42: images/40.png is listed again under another"),
         ("domain", "view", "no column 'domain'.*label, view, split, path.*domain_column"),
         ("domain", "Label", "2 columns named 'label'"),
         ("path", "file", "no header row with a 'path' column"),

@@ -47,9 +47,11 @@ class Cohort:
         rows = rows.sort_values("depth", kind="stable")
         return np.sort(rows.index[np.argsort(rows.place.duplicated(), kind="stable")][:images])
 
-    def unseen(self, patients: int) -> np.ndarray:
-        """All rows of the last patients."""
-        return self.rows.index[self.rows.place >= self.size - patients].to_numpy()
+    def unseen(self, patients: int, share: float = 1) -> np.ndarray:
+        """That share of the last patients' rows, and at least one of each patient."""
+        rows = self.rows[self.rows.place >= self.size - patients]
+        first = rows.depth == rows.groupby("place").depth.transform("min")
+        return rows.index[first | (rows.depth < share)].to_numpy()
 
 
 def _spread(groups: pd.Series) -> pd.Series:

@@ -100,6 +100,8 @@ class Manifest:
     def hashes(self) -> np.ndarray:
         """uint64 (rows, 2) of each row's pixels and target. A set of rows hashes to their sum."""
         names = pd.util.hash_array(np.array(self.merged_classes or self.labels, object))
+        # One label among several possible is another target than the same label alone.
+        names = scramble(names) if self.multi_label else names
         digests = self.rows[["digest", "digest_rest"]].to_numpy()
         return scramble(digests ^ names[self.rows.label.cat.codes, None])
 

@@ -5,9 +5,10 @@ import pandas as pd
 
 from medlib.data.manifest import Manifest, scramble
 from medlib.data.selection import Shuffle
-from medlib.errors import InputError, plural
+from medlib.errors import InputError, listing, plural
 
 VALIDATION_FRACTION, TEST_FRACTION = 0.25, 0.2
+SMALLEST_OWN_CUT = 5
 
 
 def complete_splits(manifest: Manifest) -> Manifest:
@@ -28,8 +29,8 @@ def complete_splits(manifest: Manifest) -> Manifest:
         manifest = _cut(manifest, "validation", VALIDATION_FRACTION)
     if not len(manifest.split_rows["test"]):
         raise InputError(
-            f"{manifest.name} is too small to set a test split aside: that takes three images of "
-            "a class in one domain, from different patients. Add images, or a split column."
+            f"{manifest.name} is too small to set a test split aside: that takes three patients, "
+            "or three images. Add images, or a split column."
         )
     return manifest
 
@@ -51,6 +52,17 @@ def handle_leaks(manifest: Manifest, drop: bool) -> Manifest:
     if drop:
         return manifest.with_rows(rows[~leaked], f"Dropped {found}.")
     return manifest.with_rows(rows, f"Kept {found}, so scores may be too high.")
+
+
+def note_missing_classes(manifest: Manifest) -> Manifest:
+    """A class that a split lacks may be rare, or misspelt there."""
+    notes = []
+    for split, rows in manifest.split_rows.items():
+        targets = manifest.targets[rows]
+        present = np.flatnonzero(targets.any(axis=0)) if manifest.multi_label else targets
+        if missing := np.delete(manifest.classes, present).tolist():
+            notes.append(f"The {split} split has no image of: {listing(missing)}.")
+    return manifest.with_rows(manifest.rows, *notes)
 
 
 def cap_test_cells(manifest: Manifest, most: int) -> Manifest:
@@ -77,9 +89,18 @@ def _cut(manifest: Manifest, split: str, fraction: float) -> Manifest:
         }
     )
     # A patient who spans cells counts towards the smallest, where they matter most.
-    units = images.sort_values(["size", "cell"]).drop_duplicates("unit").sort_values("unit")
-    by_cell = units.groupby("cell").unit
-    chosen = units.unit[by_cell.cumcount() < np.floor(by_cell.transform("size") * fraction + 0.5)]
+    units = (
+        images.sort_values(["size", "cell"]).drop_duplicates("unit").sort_values(["cell", "unit"])
+    )
+    if not manifest.multi_label:
+        # A class's only patient stays in training.
+        units = units[(units.cell // len(manifest.domains)).duplicated(keep=False)]
+    # Small cells are cut as one, or rounding would keep rare kinds of image out of the split.
+    small = units.groupby("cell").unit.transform("size") < SMALLEST_OWN_CUT
+    rank = units.groupby(units.cell.mask(small, -1)).cumcount()
+    share = np.floor(units.groupby("cell").unit.transform("size") * fraction + 0.5)
+    steps_up = np.floor((rank + 1) * fraction + 0.5) > np.floor(rank * fraction + 0.5)
+    chosen = units.unit[np.where(small, steps_up, rank < share)]
     moved = training[images.unit.isin(chosen)]
     rows = manifest.rows.assign(
         split=manifest.rows.split.mask(manifest.rows.index.isin(moved), split)

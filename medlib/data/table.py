@@ -51,6 +51,12 @@ def read_table(path: Path, columns: Columns, cache: PixelCache) -> Manifest:
     rows = pd.DataFrame({"path": _filled(column(table, "path", path), "path", path)})
     rows["path"] = rows.path.str.replace("\\", "/")
     rows["label"], multi_label = _labels(table, columns.label or label, columns.for_grid, path)
+    distinct = rows.drop_duplicates(["path", "label"])
+    if len(clash := distinct[distinct.duplicated("path")]):
+        raise InputError(
+            f"{path.name}, row {clash.index[0]}: {clash.path.iloc[0]} is listed again under "
+            f"another label. For several labels an image, write them in one row: a{LABEL_SEPARATOR}b."
+        )
     notes = ["An image may have several labels."] if multi_label else []
     if columns.for_grid or columns.domain or domain in headers:
         rows["domain"] = column(table, columns.domain or domain, path, "domain_column")

@@ -42,10 +42,12 @@ def by_prompt_length(results: TaskResults) -> Table:
     return _scores(results, _longest_first(means), ["prompt_length"], "task", "VPT-Deep")
 
 
-def by_pretraining(results: TaskResults) -> Table:
+def by_pretraining(results: TaskResults) -> Table | None:
     """Table 6, which has the lengths that both backbones were run at."""
     means = results.means
     means = means[means.groupby("prompt_length").backbone.transform("nunique") > 1]
+    if means.empty:
+        return None
     means = means.sort_values("prompt_length", kind="stable")
     return _scores(results, means, ["prompt_length", "backbone"], "task", "VPT-Deep")
 
@@ -85,7 +87,7 @@ def leads(results: TaskResults, within: list[str], over: str | None = None) -> T
         **{"against": names[table.reference].to_numpy()},
         lead=list(map(with_interval, table.lead, table.lead_low, table.lead_high)),
         verdict=np.select(
-            [table.lead.isna(), table.lead_low > 0, table.lead_high < 0],
+            [table.lead_low.isna(), table.lead_low > 0, table.lead_high < 0],
             ["", "better", "worse"],
             "no clear difference",
         ),

@@ -7,6 +7,8 @@ scored under the same weights, which is what pairs them.
 import numpy as np
 
 RESAMPLES = 1000
+# Fewer test patients than this say too little about others to give an interval.
+FEWEST_UNITS = 5
 
 
 def image_weights(units: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -22,6 +24,8 @@ def image_weights(units: np.ndarray, groups: np.ndarray) -> np.ndarray:
     for group in np.unique(groups):
         members = groups == group
         weights[members] /= weights[members].sum(axis=0)
+    if len(distinct) < FEWEST_UNITS:
+        weights[:, 1:] = np.nan
     return weights.T
 
 

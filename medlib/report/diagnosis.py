@@ -37,13 +37,20 @@ def verdict(results: TaskResults) -> str | None:
     if not (best := results.best()):
         return None
     chosen = list(results.entries).index(best.entry)
-    table = results.leads(["task"], lambda rows: chosen).dropna(subset="score")
+    table = results.leads(["task"], lambda rows: chosen)
     row, others = table.loc[chosen], table.drop(chosen)
+    choice = f"Validation chose {row.method}."
+    if np.isnan(row.validation_score):
+        choice = (
+            f"Validation is too small to choose by, so the smallest model, {row.method}, stands."
+        )
     text = (
-        f"Validation chose {row.method}. Its test {row.metric.replace('_', ' ')} is "
-        f"{with_interval(row.score, row.low, row.high)}%, and its seed {best.run.seed} is saved as "
-        "the model."
+        f"{choice} Its test {row.metric.replace('_', ' ')} (%) is "
+        f"{with_interval(row.score, row.low, row.high) or 'undefined'}, and its seed "
+        f"{best.run.seed} is saved as the model."
     )
+    if np.isnan(row.low):
+        return f"{text} There are too few test patients to compare methods."
     for phrase, which in {
         "It is clearly better than": others.lead_high < 0,
         "There is no clear difference from": (others.lead_low <= 0) & (others.lead_high >= 0),

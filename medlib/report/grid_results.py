@@ -52,6 +52,8 @@ class GridResults(Results):
         table = cells.pivot(index=index, columns="model", values="text")[cells.model.unique()]
         spread, caveat = seed_notes(auc.seeds.iloc[0])
         caption = f"Area under the accuracy curve (%){spread}"
+        if (auc.points < auc.series.map(self.accuracy.groupby("series").x.nunique())).any():
+            caption += " Amounts of data that were too small to train are left out of it."
         if len(leads):
             caption += f" The multi-domain model's leads have paired 95% intervals.{caveat}"
         return Table(table.rename_axis(columns=None).reset_index(), caption)
@@ -69,7 +71,13 @@ class GridResults(Results):
 def summarise(title: str, design: Design, scores: GridScores, runs: pd.DataFrame) -> GridResults:
     amounts = pd.DataFrame([{"series": a.series, "x": a.x, **a.columns} for a in design.amounts])
     series = amounts[["series"]].drop_duplicates()
-    areas = np.stack([area_weights(amounts.x, amounts.series == name) for name in series.series])
+    # (series, amounts, levels, views, metrics)
+    included = np.stack(
+        [(scores.defined.T & (amounts.series == s).to_numpy()).T for s in series.series]
+    )
+    areas = np.apply_along_axis(
+        lambda mask: area_weights(amounts.x.to_numpy(float), mask), 1, included
+    )
     arrays = scores.by_seed, scores.draws
 
     def tables(points: pd.DataFrame, values: Sequence[np.ndarray]) -> list[pd.DataFrame]:
@@ -82,6 +90,14 @@ def summarise(title: str, design: Design, scores: GridScores, runs: pd.DataFrame
             for names, parts in ((models, values), ([models[m] for m in rivals], leads))
         ]
 
+    axes = {
+        "series": series.series,
+        "ood_level": design.ood_levels,
+        "view": scores.views,
+        "metric": METRICS,
+    }
+    points = pd.MultiIndex.from_product(axes.values(), names=list(axes)).to_frame(index=False)
+    points["points"] = included.sum(axis=1).ravel()
     return GridResults(
         title,
         runs,
@@ -90,24 +106,25 @@ def summarise(title: str, design: Design, scores: GridScores, runs: pd.DataFrame
         {amount.series: amount.x_label for amount in design.amounts},
         scores.rows[scores.rows.gap != ""],
         *tables(amounts, arrays),
-        *tables(series, [_areas(areas, array) for array in arrays]),
+        *(t.merge(points) for t in tables(series, [_areas(areas, array) for array in arrays])),
     )
 
 
-def area_weights(x: pd.Series, included: pd.Series) -> np.ndarray:
+def area_weights(x: np.ndarray, included: np.ndarray) -> np.ndarray:
     """The trapezoid rule's weights over ascending `x`, divided by the span so 1 is perfect."""
-    points = x[included].to_numpy(float)
-    weights = np.zeros(len(x))
-    if np.ptp(points):
+    points, weights = x[included], np.zeros(len(x))
+    if len(points) and np.ptp(points):
         weights[included] = np.trapezoid(np.eye(len(points)), points) / np.ptp(points)
-    else:
+    elif len(points):
         weights[included] = 1 / len(points)
     return weights
 
 
 def _areas(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-    # Points outside a series may be blank, and even a weight of 0 would spread that.
-    return np.stack([np.tensordot(row[row > 0], values[row > 0], 1) for row in weights])
+    weights = weights[:, :, :, None, :, :, None]
+    # Points that are left out may be blank, and even a weight of 0 would spread that.
+    sums = np.where(weights > 0, weights * values, 0).sum(axis=1)
+    return np.where(weights.any(axis=1), sums, np.nan)
 
 
 def _long(

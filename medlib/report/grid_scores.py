@@ -31,13 +31,15 @@ class GridScores:
     """`rows` has a trial in each row, with the `gap` that keeps it out of the averages, if any.
 
     The arrays are (amounts, levels, models, views, metrics, last). The last axis holds the mean
-    over held cells for each seed, or over cells and seeds for each bootstrap weighting.
+    over held cells for each seed, or over cells and seeds for each bootstrap weighting. `defined`
+    is (amounts, levels, views, metrics), and false where there was nothing that could be scored.
     """
 
     rows: pd.DataFrame
     views: list[str]
     by_seed: np.ndarray
     draws: np.ndarray
+    defined: np.ndarray
 
 
 def score_grid(plan: Plan, store: Store, records: dict[str, Record]) -> GridScores:
@@ -47,15 +49,16 @@ def score_grid(plan: Plan, store: Store, records: dict[str, Record]) -> GridScor
     seed_weights = bootstrap.seed_weights(len(design.seeds))
     shape = len(design.amounts), len(design.ood_levels), len(design.models), len(scorer.views), 3
     by_seed, draws = np.zeros((*shape, len(design.seeds))), np.zeros((*shape, len(seed_weights)))
+    defined = np.zeros((*shape[:2], *shape[3:]), bool)
     rows: list[dict] = []
     for (a, amount), (s, seed), (o, level) in itertools.product(
         enumerate(design.amounts), enumerate(design.seeds), enumerate(design.ood_levels)
     ):
-        block_rows, means = scorer.score(amount, level, seed)
+        block_rows, means, defined[a, o] = scorer.score(amount, level, seed)
         rows += block_rows
         by_seed[a, o, ..., s] = means[..., 0]
         draws[a, o] += means * seed_weights[:, s]
-    return GridScores(pd.DataFrame(rows), scorer.views, by_seed, draws)
+    return GridScores(pd.DataFrame(rows), scorer.views, by_seed, draws, defined)
 
 
 class _Scorer:
@@ -92,8 +95,10 @@ class _Scorer:
         self.layout = cache(self._layout)
         self.hits = lru_cache(maxsize=256)(self._hits)
 
-    def score(self, amount: Amount, level: float, seed: int) -> tuple[list[dict], np.ndarray]:
-        """Rows of `scores.csv`, and means (models, views, metrics, 1 + resamples)."""
+    def score(
+        self, amount: Amount, level: float, seed: int
+    ) -> tuple[list[dict], np.ndarray, np.ndarray]:
+        """Rows of `scores.csv`, means (m, v, k, 1 + resamples), and which (v, k) have any cell."""
         hits, covered, failed = self._gather(amount, level, seed)
         recalls = np.stack([hits[..., span].sum(axis=-1) for span in self.spans], axis=-1)
         recalls = recalls / np.maximum(self.sizes, 1)
@@ -116,7 +121,8 @@ class _Scorer:
             for m, model in enumerate(self.plan.design.models)
             for h, cell in enumerate(self.held)
         ]
-        return rows, self._means(hits, weights, failed)
+        counted = self.in_view[:, None] & weights.any(axis=2)
+        return rows, self._means(hits, weights, counted, failed), np.asarray(counted.any(axis=2))
 
     def _gather(
         self, amount: Amount, level: float, seed: int
@@ -136,8 +142,9 @@ class _Scorer:
                     failed[m, h, cells] = True
         return hits, covered, failed
 
-    def _means(self, hits: np.ndarray, weights: np.ndarray, failed: np.ndarray) -> np.ndarray:
-        counted = self.in_view[:, None] & weights.any(axis=2)
+    def _means(
+        self, hits: np.ndarray, weights: np.ndarray, counted: np.ndarray, failed: np.ndarray
+    ) -> np.ndarray:
         cell_weights = (_normalised(counted, axis=2)[..., None] * weights).astype(np.float32)
         flat = cell_weights.reshape(-1, *weights.shape[1:])
         by_image = np.concatenate(

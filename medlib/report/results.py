@@ -9,6 +9,8 @@ import pandas as pd
 from medlib.errors import RunError, listing
 from medlib.report.tables import write_csv, write_latex
 
+CONSEQUENCE = "What needs them is blank, but a rate that diverged only loses to the other rates."
+
 
 @dataclass(frozen=True)
 class Table:
@@ -39,8 +41,8 @@ class Results:
         if failures := [f"{row.description}: {row.error}" for row in self.failures.itertuples()]:
             lines = listing(failures, 10, "\n  ")
             raise RunError(
-                f"{len(failures):,} of {len(self.runs):,} trainings failed, and what needs them is "
-                f"left blank. The others are stored; a rerun tries only these:\n  {lines}"
+                f"{len(failures):,} of {len(self.runs):,} trainings failed. {CONSEQUENCE} "
+                f"The others are stored; a rerun tries only these:\n  {lines}"
             )
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -48,7 +50,7 @@ class Results:
 
     def caveats(self) -> list[Table]:
         """What a reader must see before any result."""
-        caption = "These trainings failed. What needs them is left blank."
+        caption = f"These trainings failed. {CONSEQUENCE}"
         return [Table(self.failures.head(20), caption)]
 
     def summary(self) -> Table:
@@ -62,9 +64,9 @@ def with_spread(mean: float, sd: float) -> str:
 
 
 def with_interval(mean: float, low: float, high: float) -> str:
-    """In percent."""
-    text = f"{100 * mean:.1f} ({100 * low:.1f} to {100 * high:.1f})".replace("-", "−")
-    return "" if np.isnan(mean) else text
+    """In percent. Ends that meet mean that no image differed, not that none could."""
+    ends = f" ({100 * low:.1f} to {100 * high:.1f})" if high - low > 1e-5 else ""
+    return "" if np.isnan(mean) else f"{100 * mean:.1f}{ends}".replace("-", "−")
 
 
 def seed_notes(seeds: int) -> tuple[str, str]:

@@ -69,7 +69,7 @@ class TaskResults(Results):
 
     def best(self) -> Outcome | None:
         """The entry with the best mean on validation, the smaller in a tie, and its best seed."""
-        finished = self.means.dropna(subset="score").fillna({"validation_score": 0})
+        finished = self.means[list(map(bool, self.outcomes))].fillna({"validation_score": 0})
         if finished.empty:
             return None
         ranked = finished.sort_values(

@@ -13,7 +13,7 @@ import pandas as pd
 from medlib.data.manifest import SPLITS, Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.sources import Source, open_dataset
-from medlib.data.splits import complete_splits, handle_leaks
+from medlib.data.splits import complete_splits, handle_leaks, note_missing_classes
 from medlib.data.table import Columns
 from medlib.data.tasks import Entry, Task
 from medlib.errors import InputError, listing, plural, suggest
@@ -21,7 +21,6 @@ from medlib.models import checkpoints
 from medlib.models.methods import METHODS
 from medlib.report.task_results import TaskResults, summarise
 from medlib.spec import (
-    SMALLEST_BATCH,
     Augmentation,
     Backbone,
     Cosine,
@@ -75,7 +74,8 @@ class AdaptationStudy(Study[Checked, TaskResults]):
         )
 
     def arrange(self, manifest: Manifest) -> Manifest:
-        return handle_leaks(complete_splits(manifest), self.parameters.leaks == "drop")
+        manifest = handle_leaks(complete_splits(manifest), self.parameters.leaks == "drop")
+        return note_missing_classes(manifest)
 
     @cached_property
     def tasks(self) -> list[Task]:
@@ -141,6 +141,9 @@ class AdaptationStudy(Study[Checked, TaskResults]):
                 raise InputError(
                     f"image_size: {backbone.name} needs {patch} px or more, one patch."
                 )
+            # Tables tell backbones apart by name, and many checkpoints are called best.pth.
+            if any(v.name == backbone.name and v != backbone for v in self._vits.values()):
+                backbone = replace(backbone, name=f"{backbone.name} ({len(self._vits) + 1})")
             self._vits[name] = backbone
         return self._vits[name]
 
@@ -158,11 +161,12 @@ class AdaptationStudy(Study[Checked, TaskResults]):
     ) -> Entry:
         """`backbones` has one ViT, or two experts. The axis `prompt_length` sets that option."""
         chosen, facts = self.parameters, METHODS[method]
-        if len(rows.train) < SMALLEST_BATCH or len(np.unique(rows.train.examples().targets)) < 2:
-            raise InputError(
-                f"{task.name} is left with one class only, or none, to train on. "
-                + " ".join(task.manifest.notes)
-            )
+        for use, split in ("train", rows.train), ("test", rows.test):
+            if len(np.unique(split.examples().targets, axis=0)) < 2:
+                raise InputError(
+                    f"{task.name} is left with one class only, or none, to {use} on. "
+                    + " ".join(task.manifest.notes)
+                )
         options = {k: v[0] if isinstance(v, tuple) else v for k, v in facts.options.items()}
         options |= chosen.method_options.get(method, {})
         if "prompt_length" in axes:

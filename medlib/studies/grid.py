@@ -22,7 +22,7 @@ from medlib.data.grid import (
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.sources import Source, open_dataset
-from medlib.data.splits import complete_splits, handle_leaks
+from medlib.data.splits import complete_splits, handle_leaks, note_missing_classes
 from medlib.data.table import Columns
 from medlib.errors import InputError, RunError, listing, plural, suggest
 from medlib.models.backbones import find_backbone
@@ -141,7 +141,7 @@ class GridStudy(Study[Checked, GridResults]):
                 f"{manifest.name} is left with one class only, or none, to train on. "
                 + " ".join(manifest.notes)
             )
-        return self.arrange(manifest)
+        return self.arrange(note_missing_classes(manifest))
 
     @cached_property
     def plan(self) -> Plan:
@@ -199,6 +199,13 @@ class GridStudy(Study[Checked, GridResults]):
                 f"Not scored, for want of a test image: {plural(len(untested), 'cell')} "
                 f"({names(untested)})."
             )
+        for amount in design.amounts:
+            emptied = np.flatnonzero((amount.train == 0) & (manifest.counts["train"] > 0))
+            if len(emptied) and "distribution" not in amount.columns:
+                notes.append(
+                    f"Sampling {amount} leaves no training image, even at level 0, in "
+                    f"{plural(len(emptied), 'cell')} ({names(emptied)})."
+                )
         if small := sorted(
             f"{model} on {' + '.join(manifest.domains[d] for d in domains)} at {amount}"
             for model, amount, domains in plan.too_small

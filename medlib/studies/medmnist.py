@@ -56,6 +56,8 @@ class MedMNISTResampling(OrganStudy[ResamplingParameters]):
 
 
 def _capped(counts: np.ndarray, chosen: int | None, paper: int) -> np.ndarray:
-    # The paper's caps were its smallest cells. On a small dataset they would cap nothing.
-    smallest = counts[counts > 0].min(initial=paper)
+    # The paper's caps were its smallest cells. On a small dataset they would cap nothing, so its
+    # own smallest cell stands in, not counting cells that are nearly empty.
+    filled = counts[counts > 0]
+    smallest = filled[filled >= np.median(filled) / 4].min(initial=paper) if len(filled) else paper
     return np.minimum(counts, chosen or (paper if smallest > 0.9 * paper else smallest))

@@ -8,7 +8,7 @@ import numpy as np
 from medlib.data.cohort import Cohort
 from medlib.data.manifest import Manifest
 from medlib.data.tasks import Entry, Task
-from medlib.errors import InputError
+from medlib.errors import InputError, listing
 from medlib.studies.adaptation import AdaptationStudy, task_presets
 from medlib.studies.medvtab import PROMPT_LENGTHS, Lengths
 from medlib.studies.parameters import Ascending, Count, TaskParameters
@@ -67,6 +67,7 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
             share = min(1, (most or np.inf) / max(len(cohort.seen(seen[-1], role)), 1))
             return round(share * len(cohort.seen(patients, role)))
 
+        unseen_share = (chosen.max_test_images or np.inf) / len(cohort.unseen(unseen[-1]))
         entries, controls = [], ["all", "equal"][: 1 + chosen.equal_images_control]
         for images, patients in itertools.product(controls, seen):
             sized_as = patients if images == "all" else seen[0]
@@ -82,7 +83,7 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
             test = test[np.isin(task.manifest.units[test], task.manifest.units[train])]
             # One training is scored on every group, so Table 8's columns share it.
             groups = {0: test} | {
-                n: cohort.unseen(n) for n in unseen if patients + n <= cohort.size
+                n: cohort.unseen(n, unseen_share) for n in unseen if patients + n <= cohort.size
             }
             if not len(test):
                 raise InputError(f"{task.name} has too few images of a patient to test on some.")
@@ -99,6 +100,16 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
                 for count, scored in groups.items()
             ]
         return entries
+
+    def plan_notes(self) -> list[str]:
+        short = {
+            f"{images} images for {e.columns['seen_patients']} patients": None
+            for e in self.entries
+            for [run, *_] in e.runs.values()
+            if (images := len(run.selection.train)) < int(str(e.columns["seen_patients"]))
+        }
+        note = f"Some trainings have too few images to see every patient: {listing(list(short))}."
+        return super().plan_notes() + [note] * bool(short)
 
     def _cohort(self, manifest: Manifest) -> Cohort:
         patients = manifest.rows.drop_duplicates("digest").patient

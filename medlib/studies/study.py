@@ -158,7 +158,7 @@ class Study(ABC, Generic[Checked, Found]):
         if not records:
             tables.write_csv(runs, out / "runs.csv")
             raise RunError(f"Every training failed: {listing(list(runs.error.unique()), 3, ' ')}")
-        results = self._results(records, runs)
+        results = self._results(self._usable(records, outcome.failures), runs)
         self._write(results)
         self._finish(results)
         if not allow_failures:
@@ -181,6 +181,18 @@ class Study(ABC, Generic[Checked, Found]):
             "notes": self.plan_notes(),
         }
         (self.out / "study.json").write_text(json.dumps(about, indent=2), encoding="utf-8")
+
+    def _usable(self, records: dict[str, Record], failures: dict[str, str]) -> dict[str, Record]:
+        """A rate that diverged has lost its search. One that died leaves the search unfinished."""
+
+        def search(key: str) -> str:
+            run = self.runs[key]
+            return replace(run, recipe=replace(run.recipe, learning_rate=0)).key
+
+        unfinished = {
+            search(key) for key, why in failures.items() if not why.startswith("diverged")
+        }
+        return {k: r for k, r in records.items() if not unfinished or search(k) not in unfinished}
 
     def _records(self) -> dict[str, Record]:
         return {key: record for key in self.runs if (record := self.store.record(key))}
