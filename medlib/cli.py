@@ -21,6 +21,7 @@ def main() -> None:
     from medlib.predict import predict
     from medlib.report.tables import write_csv
 
+    sys.stdout.reconfigure(encoding="utf-8", newline="")  # type: ignore[union-attr]
     try:
         write_csv(predict(arguments.model, arguments.images).round(6), sys.stdout)
     except MedlibError as error:

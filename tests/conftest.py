@@ -34,6 +34,8 @@ def make_backbone(tmp_path_factory):
             # As timm starts them, a ViT's features hardly depend on the image.
             if architecture.startswith("vit") and name.endswith("weight") and weight.ndim > 1:
                 torch.nn.init.kaiming_normal_(weight, nonlinearity="linear")
+            if name == "pos_embed":
+                torch.nn.init.normal_(weight)
         keep = "input_size", "fixed_input_size", "first_conv", "classifier", "mean", "std"
         config = {
             "architecture": architecture,

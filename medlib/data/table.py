@@ -17,10 +17,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-FLAG_NAMES = {
-    **dict.fromkeys(["1", "1.0", "1,0", "true", "yes"], True),
-    **dict.fromkeys(["0", "0.0", "0,0", "false", "no"], False),
-}
+FLAG_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 # Missing such a column would let one patient into training and test.
 PATIENT_HEADERS = ("patient", "patientid", "subject", "subjectid")
 
@@ -43,6 +40,8 @@ class Columns:
 def read_table(path: Path, columns: Columns, cache: PixelCache) -> Manifest:
     """Image paths are relative to the table. Rows are numbered as in a spreadsheet."""
     table = read_cells(path, "path")
+    if table.empty:
+        raise InputError(f"{path.name} has no rows below its header.")
     headers = [_plain(header) for header in table.columns]
     label, domain = (
         usual if name not in headers and usual in headers else name
@@ -55,7 +54,7 @@ def read_table(path: Path, columns: Columns, cache: PixelCache) -> Manifest:
     if len(clash := distinct[distinct.duplicated("path")]):
         raise InputError(
             f"{path.name}, row {clash.index[0]}: {clash.path.iloc[0]} is listed again under "
-            f"another label. For several labels an image, write them in one row: a{LABEL_SEPARATOR}b."
+            f"another label. Write several labels in one row, as a{LABEL_SEPARATOR}b."
         )
     notes = ["An image may have several labels."] if multi_label else []
     if columns.for_grid or columns.domain or domain in headers:
@@ -67,7 +66,7 @@ def read_table(path: Path, columns: Columns, cache: PixelCache) -> Manifest:
             notes.append(f"Left out: {plural(blank.sum(), 'image')} whose domain is blank.")
             rows = rows[~blank].copy()
     if rows.empty:
-        raise InputError(f"{path.name} lists no image{' with a domain' * columns.for_grid}.")
+        raise InputError(f"{path.name} lists no image with a domain.")
     if "split" in headers:
         rows["split"] = _splits(column(table, "split", path), path)
     if patient := columns.patient or next((h for h in PATIENT_HEADERS if h in headers), None):
@@ -159,7 +158,8 @@ def _labels(
 
 
 def _flags(values: pd.Series, path: Path) -> pd.Series:
-    flags = values.str.casefold().map(FLAG_NAMES)
+    text = values.str.casefold().replace(FLAG_WORDS).str.replace(",", ".")
+    flags = pd.to_numeric(text, errors="coerce").map({0: False, 1: True})
     if flags.isna().any():
         row = flags.index[flags.isna()][0]
         raise InputError(f"{path.name}, row {row}: {values.name} is {values[row]!r}, not 0 or 1.")

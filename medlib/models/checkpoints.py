@@ -46,6 +46,7 @@ FAMILIES = {
     "dino": Family("timm/vit_base_patch16_224.dino", "dino_vitbase*"),
     "dinov2": Family("timm/vit_base_patch14_dinov2.lvd142m", "dinov2_*"),
     "dinov2-small": Family("timm/vit_small_patch14_dinov2.lvd142m", "dinov2_*"),
+    "vit-tiny": Family("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", ""),
     "biomedclip": Family(
         "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224",
         "open_clip_*",

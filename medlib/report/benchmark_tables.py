@@ -78,7 +78,7 @@ def by_patients(results: TaskResults, number: int, images: str = "all") -> Table
 def leads(results: TaskResults, within: list[str], over: str | None = None) -> Table | None:
     """Each row against the first of its group, or against the first with the method `over`."""
     table = results.leads(within, lambda group: (group.method == over).idxmax())
-    axes = [axis for axis in results.axes if table[axis].nunique() > 1]
+    axes = results.axes
     differing = [a for a in axes if (table[a] != table[a][table.reference].to_numpy()).any()]
     if not differing:
         return None
@@ -99,9 +99,8 @@ def leads(results: TaskResults, within: list[str], over: str | None = None) -> T
 
 def recalls(results: TaskResults) -> Table:
     table = results.recalls
-    axes = [axis for axis in results.axes if table[axis].nunique() > 1] or ["method"]
     table = table.assign(text=list(map(with_interval, table.recall, table.low, table.high)))
-    frame = _wide(table, axes, "label").fillna("")
+    frame = _wide(table, results.axes, "label").fillna("")
     return Table(frame, "Recall (%) of each class, with 95% intervals.")
 
 

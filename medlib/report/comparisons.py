@@ -16,7 +16,7 @@ from medlib.report.task_results import TaskResults
 def scores(results: TaskResults) -> Plot:
     """A panel for each task, and a line for each model."""
     means = results.means
-    axes = [axis for axis in results.axes[:0:-1] if means[axis].nunique() > 1] or ["method"]
+    axes = [axis for axis in results.axes[::-1] if axis != "task"] or ["method"]
     means = means.assign(name=means[axes].astype(str).agg(", ".join, axis=1))
     height = 0.5 + 0.22 * means.name.nunique()
     figure, cells = _by(results, means, "task", height, sharey=True)

@@ -53,7 +53,12 @@ class TaskResults(Results):
 
     @property
     def axes(self) -> list[str]:
-        return ["task", *self.entries[0].columns]
+        """The columns that it takes to tell the rows apart."""
+        axes = [a for a in ("task", *self.entries[0].columns) if self.means[a].nunique() > 1]
+        others = [axis for axis in axes if axis != "backbone"]
+        if "method" in others and not self.means.duplicated(others).any():
+            return others
+        return axes or ["method"]
 
     def leads(
         self, within: Sequence[str], reference: Callable[[pd.DataFrame], int] = lambda g: g.index[0]
@@ -79,8 +84,7 @@ class TaskResults(Results):
 
     def summary(self) -> Table:
         means = self.means
-        varied = [axis for axis in [*self.axes, "metric"] if means[axis].nunique() > 1]
-        frame = means[varied or ["method"]].assign(
+        frame = means[self.axes + ["metric"] * (means.metric.nunique() > 1)].assign(
             score=list(map(with_interval, means.score, means.low, means.high)),
             balanced=list(map(with_spread, means.balanced_accuracy, means.balanced_accuracy_sd)),
             trainable=means.trainable_params.map("{:,.0f}".format, na_action="ignore"),

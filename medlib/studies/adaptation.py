@@ -36,13 +36,14 @@ from medlib.studies.study import Study
 
 CACHED_VIEWS = 4
 PAPER_BACKBONE = "dinov2"
-_SMALL = {"image_size": 112, "batch_size": 32}
+PAPER_FAMILIES = "dinov2", "mae", "moco-v3"
+_SMALL = {"backbone": "vit-tiny", "image_size": 112, "batch_size": 32}
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": _SMALL
-    | {"backbone": "vit_tiny_patch16_224.augreg_in21k_ft_in1k", "seeds": [42], "epochs": 10}
+    | {"seeds": [42], "epochs": 10}
     | {"max_train_images": 256, "max_validation_images": 96, "max_test_images": 500},
     "laptop": _SMALL
-    | {"backbone": "vit_tiny_patch16_224.augreg_in21k_ft_in1k", "seeds": [42, 44, 82], "epochs": 15}
+    | {"seeds": [42, 44, 82], "epochs": 10}
     | {"max_train_images": 448, "max_validation_images": 128, "max_test_images": 1000},
     "paper": {"backbone": PAPER_BACKBONE, "seeds": [42, 44, 82]},
 }
@@ -227,7 +228,7 @@ class AdaptationStudy(Study[Checked, TaskResults]):
                 f"{validation:,} validation and {test:,} test images, {mirrored} in training."
             )
         for name, backbone in self._vits.items():
-            stands_in = name not in checkpoints.FAMILIES or name == "dinov2-small"
+            stands_in = name.partition(":")[0] not in PAPER_FAMILIES
             notes.append(
                 checkpoints.describe(backbone) + " A stand-in for the paper's." * stands_in
             )
