@@ -91,7 +91,12 @@ class WinogradConv(SmallMapConv):
 
     def convolve(self, positions: Tensor) -> Tensor:
         inputs = _mix(self.mix_inputs, _Swap.apply(positions))
-        products = torch.bmm(inputs, _mix(self.mix_taps, self.weight))
+        taps = (
+            _LessCentre.apply(self.weight)
+            if self.out_side == 2
+            else _mix(self.mix_taps, self.weight)
+        )
+        products = torch.bmm(inputs, taps)
         return _Swap.apply(_mix(self.mix_products, products))
 
 
@@ -120,9 +125,9 @@ def _winograd_matrices(side: int) -> dict[str, Any]:
     """Along one axis, the result is `products @ ((inputs @ signal) * (taps @ kernel))`."""
     if side == 2:
         return {
-            "mix_inputs": [[1, 1], [0, 1], [1, 0]],
-            "mix_taps": [[0, 1, 0], [0, -1, 1], [1, -1, 0]],
-            "mix_products": [[1, 1, 0], [1, 0, 1]],
+            "mix_inputs": [[1, 0], [1, 1], [0, 1]],
+            "mix_taps": [[1, -1, 0], [0, 1, 0], [0, -1, 1]],
+            "mix_products": [[0, 1, 1], [1, 1, 0]],
         }
 
     def evaluation(terms: int) -> np.ndarray:
@@ -137,6 +142,26 @@ def _winograd_matrices(side: int) -> dict[str, Any]:
 
 def _mix(matrix: Tensor, values: Tensor) -> Tensor:
     return (matrix @ values.flatten(1)).unflatten(1, values.shape[1:])
+
+
+class _LessCentre(torch.autograd.Function):
+    """The 2x2 map's `mix_taps` as subtractions, which take a third of the matrix product's time."""
+
+    @staticmethod
+    def forward(ctx: Any, taps: Tensor) -> Tensor:
+        mixed = taps.clone()
+        for axis in mixed.view(3, 3, -1), mixed.view(3, 3, -1).transpose(0, 1):
+            axis[0].sub_(axis[1])
+            axis[2].sub_(axis[1])
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        # In place: the product that follows is the only one to use the mixed taps.
+        gradient = gradient.contiguous()
+        for axis in gradient.view(3, 3, -1), gradient.view(3, 3, -1).transpose(0, 1):
+            axis[1].sub_(axis[0]).sub_(axis[2])
+        return gradient
 
 
 class _Swap(torch.autograd.Function):

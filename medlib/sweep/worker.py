@@ -3,6 +3,7 @@
 It takes (task, job) from standard input and answers with (kind, value) on standard output.
 """
 
+import gc
 import os
 import pickle
 import queue
@@ -29,6 +30,8 @@ def main(device_name: str) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
 
+    # Importing torch makes a million objects that the collector would sweep again and again.
+    gc.disable()
     import torch
 
     from medlib.errors import RunError
@@ -36,6 +39,9 @@ def main(device_name: str) -> None:
     from medlib.train.loop import export, train
     from medlib.train.pace import measure_pace
 
+    gc.freeze()
+    gc.enable()
+    torch.set_flush_denormal(True)  # many processors take a slow path for such tiny numbers
     # One thread, however many workers there are, so that scores do not depend on their number.
     torch.set_num_threads(1)
     device = torch.device(device_name)
