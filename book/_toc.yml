@@ -9,6 +9,8 @@ parts:
   - caption: Manual
     chapters:
       - file: manual/data
+      - file: manual/audit
+      - file: runs/datasets
       - file: manual/parameters
       - file: manual/methods
       - file: manual/results

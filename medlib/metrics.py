@@ -1,6 +1,7 @@
 """Scores of logits (images, classes), under any number of weightings of the images at once.
 
-Targets are class numbers (images,) or, for several labels an image, 0 or 1 (images, classes).
+Targets are class numbers (images,) or, for several labels an image, 0 or 1 (images, classes),
+where -1 is uncertain and counts for nothing.
 Weights are (weightings, images). Written on NumPy, since a GPU node may have no scikit-learn.
 """
 
@@ -12,8 +13,9 @@ import numpy as np
 def accuracy(logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """With several labels an image, the share of its labels that are right."""
     calls, truth = decisions(logits, targets)
-    right = (calls == truth).mean(axis=1) if targets.ndim == 2 else (calls & truth).any(axis=1)
-    return weights @ right / weights.sum(axis=1)
+    if targets.ndim == 2:
+        return weights @ (calls == targets).sum(axis=1) / (weights @ (targets >= 0).sum(axis=1))
+    return weights @ (calls & truth).any(axis=1) / weights.sum(axis=1)
 
 
 def recalls(logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -26,19 +28,20 @@ def balanced_accuracy(logits: np.ndarray, targets: np.ndarray, weights: np.ndarr
     calls, truth = decisions(logits, targets)
     found = _found(calls, truth, weights)
     if targets.ndim == 2:
-        found = (found + _found(~calls, ~truth, weights)) / 2
+        found = (found + _found(~calls, targets == 0, weights)) / 2
     return _mean_of_defined(found)
 
 
 def auroc(logits: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Each class against the rest, averaged over the classes that have images on both sides."""
     _, truth = decisions(logits, targets)
+    absent = targets == 0 if targets.ndim == 2 else ~truth
     evidence = log_odds(logits, targets.ndim == 2)
     areas = np.full((len(weights), truth.shape[1]), np.nan)
-    for k in np.flatnonzero(truth.any(axis=0) & ~truth.all(axis=0)):
-        order = np.argsort(evidence[~truth[:, k], k])
-        negatives, positives = evidence[~truth[:, k], k][order], evidence[truth[:, k], k]
-        below = np.pad(weights[:, ~truth[:, k]][:, order].cumsum(axis=1), ((0, 0), (1, 0)))
+    for k in np.flatnonzero(truth.any(axis=0) & absent.any(axis=0)):
+        order = np.argsort(evidence[absent[:, k], k])
+        negatives, positives = evidence[absent[:, k], k][order], evidence[truth[:, k], k]
+        below = np.pad(weights[:, absent[:, k]][:, order].cumsum(axis=1), ((0, 0), (1, 0)))
         # A tie counts as half.
         beaten = below[:, negatives.searchsorted(positives)]
         beaten = (beaten + below[:, negatives.searchsorted(positives, "right")]) / 2
@@ -59,6 +62,14 @@ def score(metric: str, logits: np.ndarray, targets: np.ndarray) -> float | None:
         return None
     value = METRICS[metric](logits, targets, np.ones((1, len(targets)))).item()
     return None if np.isnan(value) else value
+
+
+def by_volume(logits: np.ndarray, volumes: np.ndarray) -> np.ndarray:
+    """Give each slice the mean logits of its volume."""
+    _, volume, sizes = np.unique(volumes, return_inverse=True, return_counts=True)
+    sums = np.zeros((len(sizes), logits.shape[1]), logits.dtype)
+    np.add.at(sums, volume, logits)
+    return sums[volume] / sizes[volume, None].astype(logits.dtype)
 
 
 def log_odds(logits: np.ndarray, multi_label: bool) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 from IPython.display import display
 
 from medlib.errors import plural
+from medlib.report.pairs import leaked_pairs
 from medlib.report.results import Results, Table
 from medlib.report.style import Plot
 from medlib.studies.study import Study
@@ -32,6 +33,8 @@ class Page:
                 len(manifest.classes if manifest.multi_label else manifest.labels), "class"
             )
             _say(f"{manifest.name}: {images} of {classes}{where}.", manifest.notes)
+        for number, audit in enumerate(self.study.audits, 1):
+            self.show(f"twins_{number}", leaked_pairs(audit))
 
     def plan(self) -> None:
         _say(f"{self.study.title}.", self.study.plan_notes())

@@ -44,6 +44,10 @@ class Preprocessing:
     fit: Literal["stretch", "crop", "pad"] = "stretch"
     scale_by_maximum: bool = True
     smallest_input: int = 32
+    # For CT, a window's name. For volumes, the views and how many slices of each; None is axial, 8.
+    window: str | None = None
+    views: tuple[str, ...] | None = None
+    slices: int | None = None
 
     @property
     def input_size(self) -> int:
@@ -104,20 +108,29 @@ class Recipe:
 class Examples:
     """Images as positions in a cached uint8 array (images, side, side, channels).
 
-    `targets` are class numbers or, with several labels an image, 0 or 1 for each class.
+    `targets` are class numbers or, with several labels an image, 0 or 1 for each class, or -1 where
+    that is uncertain. `volumes` number the slices' volumes, if there are any.
     """
 
     pixels: Path
     positions: np.ndarray
     targets: np.ndarray
     digest: str
+    volumes: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def take(self, rows: np.ndarray) -> "Examples":
         digest = digest_of(self.digest, rows.tolist())
-        return Examples(self.pixels, self.positions[rows], self.targets[rows], digest)
+        volumes = None if self.volumes is None else self.volumes[rows]
+        return Examples(self.pixels, self.positions[rows], self.targets[rows], digest, volumes)
+
+    def scored(self) -> np.ndarray:
+        """The rows that count in a score: one for each volume."""
+        if self.volumes is None:
+            return np.arange(len(self))
+        return np.sort(np.unique(self.volumes, return_index=True)[1])
 
 
 class Rows(Hashable, Protocol):

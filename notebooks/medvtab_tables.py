@@ -21,7 +21,9 @@
 
 # %% tags=["parameters", "hide-input"]
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
-data = None  # a dataset's folder, a folder of class folders or a table; or a list of them
+data = (
+    None  # a dataset's folder, class folders or a table; a list of those; or a folder of datasets
+)
 methods = None  # None is the seven of the paper's tables
 label_column = None  # a header, or a list of 0/1 columns
 domain_column = None
@@ -42,6 +44,9 @@ epochs = None
 image_size = None
 batch_size = None
 learning_rates = None  # None is each method's own grid; validation chooses
+window = None  # for CT: lung, mediastinum, abdomen, liver, brain or bone
+views = None  # for volumes: from axial, coronal and sagittal
+slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 workers = None
@@ -52,7 +57,7 @@ dry_run = False  # show the plan and its cost, and train nothing
 # %%
 from medlib import studies
 from medlib.page import Page
-from medlib.report import benchmark_tables, comparisons
+from medlib.report import benchmark_tables, comparisons, datasets
 
 page = Page(studies.MedVTABTables, globals())
 
@@ -61,6 +66,14 @@ page = Page(studies.MedVTABTables, globals())
 
 # %%
 page.dataset()
+
+# %% [markdown]
+# The whole benchmark is larger (Table 10 and Figure 2). Give a folder of datasets as `data`, and
+# this page runs each one that it finds there.
+
+# %%
+page.show("table_10", datasets.overview([task.name for task in page.study.tasks]))
+page.show("figure_2", datasets.diversity())
 
 # %% [markdown]
 # ## The plan and its cost

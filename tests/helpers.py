@@ -4,12 +4,15 @@ import gzip
 import struct
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pandas as pd
+import pydicom
 from PIL import Image
 
 from medlib.data.manifest import Manifest
-from medlib.data.pixels import Pixels
+from medlib.data.pixels import INDEX, Pixels
+from medlib.spec import Preprocessing
 from medlib.store import Record
 
 ROOT = Path(__file__).parents[1]
@@ -52,8 +55,9 @@ def write_table(folder, rows=None):
 def manifest_of(rows, digests=None):
     """A manifest with no pixels behind it. Equal `digests` stand for identical images."""
     digests = np.arange(len(rows)) if digests is None else digests
-    pairs = np.column_stack([digests, digests]).astype(np.uint64)
-    return Manifest.of("invented", rows.reset_index(drop=True), Pixels(Path(), pairs))
+    index = np.zeros(len(rows), INDEX)
+    index["source"], index["digest"] = range(len(rows)), np.column_stack([digests, digests])
+    return Manifest.of("invented", rows, Pixels(Path(), index, Preprocessing(), {}))
 
 
 def store_predictions(study, predict, validation_score=lambda run: 0.5, skip=()):
@@ -142,3 +146,37 @@ def patient_rows(patients):
         for patient in range(patients)
         for label in ["healthy"] * 4 + ["infected" if patient % 4 else "healthy"] * 4
     )
+
+
+def write_dicom(path, pixels, **fields):
+    """One frame (rows, columns) or several, of 16-bit grey."""
+    header = pydicom.Dataset()
+    header.SOPClassUID, header.Modality = pydicom.uid.CTImageStorage, "CT"
+    header.set_pixel_data(np.asarray(pixels, np.uint16), "MONOCHROME2", 16)
+    for keyword, value in fields.items():
+        setattr(header, keyword, value)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    header.save_as(path, enforce_file_format=True)
+    return path
+
+
+def write_series(folder, volume, plane=(1, 0, 0, 0, 1, 0), step=1, **fields):
+    """Slices along the plane's normal, under names that are out of order."""
+    normal = np.cross(plane[:3], plane[3:])
+    for index, pixels in enumerate(volume):
+        write_dicom(
+            folder / f"{index * 7 % 101}.dcm",
+            pixels,
+            **{"SeriesInstanceUID": "1.2.3", "PixelSpacing": [1, 1]} | fields,
+            ImageOrientationPatient=list(plane),
+            ImagePositionPatient=(normal * index * step).tolist(),
+        )
+    return folder
+
+
+def write_nifti(path, volume, affine=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nibabel.save(
+        nibabel.Nifti1Image(volume.astype(np.int16), np.eye(4) if affine is None else affine), path
+    )
+    return path

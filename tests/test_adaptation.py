@@ -247,7 +247,7 @@ def test_the_saved_model_repeats_the_studys_test_predictions_anywhere(make, tmp_
     for arguments, message in [
         ((data.parent, paths), "is not a model"),
         ((model, [data, *paths]), "1 image could not be read"),
-        ((model, "gone.png"), "1 image not found"),
+        ((model, "gone.png"), "not found"),
     ]:
         with pytest.raises(InputError, match=message):
             predict(*arguments)

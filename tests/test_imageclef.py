@@ -90,7 +90,7 @@ def test_missing_data_says_how_to_register_and_what_goes_where(captions, tmp_pat
 def test_a_missing_image_is_named_with_its_row(captions, miniature):
     (captions / "valid/valid_1.jpg").unlink()
 
-    with pytest.raises(InputError, match=r"valid\.csv, row 3: valid/valid_1\.jpg"):
+    with pytest.raises(InputError, match=r"valid\.csv, row 3: valid/valid_1\.jpg \(not found"):
         ImageCLEF(**miniature, data=captions).run()
 
 

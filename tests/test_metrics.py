@@ -55,6 +55,16 @@ def test_multi_label_metrics_are_scikit_learns(seed):
     np.testing.assert_allclose(metrics.probabilities(logits, True), expit(logits))
 
 
+def test_an_uncertain_label_counts_for_nothing():
+    rng = np.random.default_rng(0)
+    logits, targets = rng.normal(size=(90, 1)), rng.integers(-1, 2, (90, 1))
+    certain = targets[:, 0] >= 0
+
+    for name in metrics.METRICS:
+        expected = metrics.score(name, logits[certain], targets[certain])
+        assert metrics.score(name, logits, targets) == pytest.approx(expected)
+
+
 def test_auroc_still_ranks_saturated_probabilities_and_needs_two_classes():
     logits = np.array([[0.0, 100], [0, 200]])
 

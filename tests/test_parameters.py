@@ -60,6 +60,13 @@ def test_bad_input_stops_before_training(make_study, tmp_path, changes, message)
     assert not list(tmp_path.glob("store/runs/*"))
 
 
-def test_one_domain_is_refused(make_study, tmp_path):
-    with pytest.raises(InputError, match="one domain only, 'axial'"):
-        make_study(data=write_table(tmp_path / "d", grid_rows(domains=["axial"]))).run()
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ({"domains": ["axial"]}, "one domain only, 'axial'"),
+        ({"labels": ["cyst"]}, "one class only, 'cyst'"),
+    ],
+)
+def test_one_domain_or_one_class_is_refused(make_study, tmp_path, rows, message):
+    with pytest.raises(InputError, match=message):
+        make_study(data=write_table(tmp_path / "d", grid_rows(**rows))).run()

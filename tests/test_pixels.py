@@ -5,7 +5,8 @@ import pytest
 from PIL import Image
 
 from medlib.data import pixels as pixels_module
-from medlib.data.decode import read_image, shrink
+from medlib.data.decode import decode, read_image, shrink
+from medlib.data.volumes import Unreadable
 from medlib.spec import Preprocessing
 
 GREY = np.random.default_rng(0).integers(0, 256, (28, 28), np.uint8)
@@ -18,6 +19,10 @@ def save(path, pixels, mode=None, **options):
     return path
 
 
+def of_files(cache, paths):
+    return cache.of_files(list(map(str, paths)), paths)
+
+
 def test_the_same_pixels_have_one_digest_in_any_file(tmp_path, cache):
     paths = [
         save(tmp_path / "grey.png", GREY),
@@ -27,9 +32,9 @@ def test_the_same_pixels_have_one_digest_in_any_file(tmp_path, cache):
         save(tmp_path / "twelve_bits.png", GREY.astype(np.uint16) * 16),
         save(tmp_path / "float.tif", GREY.astype(np.float32) / 255),
     ]
-    pixels = cache.of_files(paths)
+    pixels = of_files(cache, paths)
 
-    assert len(np.unique(pixels.digests, axis=0)) == 1
+    assert len(np.unique(pixels.index["digest"], axis=0)) == 1
     np.testing.assert_array_equal(np.load(pixels.path), np.tile(GREY[..., None], (6, 1, 1, 1)))
 
 
@@ -41,19 +46,29 @@ def test_a_photograph_is_turned_upright(tmp_path):
     np.testing.assert_array_equal(upright, np.rot90(GREY, -1))
 
 
-def test_a_stack_is_refused_rather_than_cut_to_its_first_frame(tmp_path):
-    path = save(tmp_path / "stack.tif", GREY, save_all=True, append_images=[Image.fromarray(GREY)])
+def test_a_large_jpeg_is_decoded_small_to_nearly_the_same_square(tmp_path):
+    large = np.asarray(Image.fromarray(GREY).resize((2200, 2100)))
+    path = save(tmp_path / "large.jpg", large, quality=95)
+    [drafted] = decode(str(path), Preprocessing())
 
-    with pytest.raises(ValueError, match="several frames"):
-        read_image(path)
+    exact = shrink(read_image(path), Preprocessing())
+    assert np.abs(drafted.image.astype(int) - exact.image).mean() < 2
+
+
+def test_too_many_pixels_are_refused_from_the_header_alone(tmp_path):
+    path = tmp_path / "huge.pgm"
+    path.write_bytes(b"P5 13000 13000 255\n")
+
+    with pytest.raises(Unreadable, match="over 160,000,000 pixels"):
+        decode(str(path), Preprocessing())
 
 
 def test_grey_images_survive_a_later_colour_one(cache):
     colour = np.stack([GREY, GREY.T, GREY], axis=-1)
-    stored = np.load(cache.of_arrays("mixed", 3, lambda: [GREY, colour, GREY]).path)
+    stored = np.load(cache.of_arrays("mixed", lambda: [GREY, GREY.T, colour, GREY]).path)
 
-    np.testing.assert_array_equal(stored[1], colour)
-    np.testing.assert_array_equal(stored[[0, 2]], np.tile(GREY[..., None], (2, 1, 1, 3)))
+    np.testing.assert_array_equal(stored[2], colour)
+    np.testing.assert_array_equal(stored[[0, 3]], np.tile(GREY[..., None], (2, 1, 1, 3)))
 
 
 def test_crop_keeps_the_centre_and_stretch_keeps_everything():
@@ -66,11 +81,11 @@ def test_crop_keeps_the_centre_and_stretch_keeps_everything():
 
 def test_files_are_decoded_once_and_again_when_one_changes(tmp_path, cache, monkeypatch):
     path, reads = save(tmp_path / "a.bmp", GREY), []
-    monkeypatch.setattr(pixels_module, "read_image", lambda p: reads.append(p) or read_image(p))
-    before, _ = cache.of_files([path]), cache.of_files([path])
+    monkeypatch.setattr(pixels_module, "decode", lambda *a: reads.append(a) or decode(*a))
+    before, _ = of_files(cache, [path]), of_files(cache, [path])
     assert len(reads) == 1
 
     # The same size and modification time, as after `cp -p`.
     stat = path.stat()
     os.utime(save(path, GREY.T.copy()), ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert (cache.of_files([path]).digests != before.digests).all()
+    assert (of_files(cache, [path]).index["digest"] != before.index["digest"]).all()

@@ -1,6 +1,10 @@
+import os
+
+import openpyxl
 import pandas as pd
 import pytest
 
+from medlib.data import cells
 from medlib.data.table import Columns, read_table
 from medlib.errors import InputError
 from tests.helpers import grid_rows, write_table
@@ -69,7 +73,7 @@ def test_blank_domains_are_left_out_and_counted(table, cache):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("images/1.png", "images/gone.png", "not found:\n  labels.csv, row 3: images/gone.png"),
+        ("images/1.png", "images/gone.png", r"labels.csv, row 3: images/gone.png \(not found"),
         ("images/1.png", "", "path is blank in row 3"),
         ("images/1.png", "images/1,2.png", "row 3: more cells than headers"),
         ("images/20.png", "images/40.png", "row 42: images/40.png is listed again under another"),
@@ -87,9 +91,30 @@ def test_a_bad_table_is_refused_with_the_cause(table, cache, old, new, message):
         read(rewrite(table, lambda text: text.replace(old, new, 1)), cache)
 
 
-def test_one_class_is_refused(tmp_path, cache):
-    with pytest.raises(InputError, match="one class only, 'cyst'"):
-        read(write_table(tmp_path / "d", grid_rows(1, 1, labels=["cyst"])), cache)
+def test_a_workbook_reads_as_it_is_shown(tmp_path, cache):
+    path = write_table(tmp_path / "d", grid_rows(1, 1, labels=["1", "NA"]).assign(patient="007"))
+    book = openpyxl.Workbook()
+    book.active.append(["notes", "about this study"])
+    sheet = book.create_sheet()
+    sheet.append(["Scans, 2026"])
+    for line in ["", *path.read_text().splitlines()]:
+        sheet.append([float(cell) if cell.isdigit() else cell for cell in line.split(",")])
+    for cell in sheet["D"]:
+        cell.number_format = "000"
+    book.save(workbook := path.with_suffix(".xlsx"))
+    pd.testing.assert_frame_equal(read(workbook, cache).rows, read(path, cache).rows)
+
+    book.copy_worksheet(sheet)
+    book.save(workbook)
+    with pytest.raises(InputError, match="a table in each of"):
+        read(workbook, cache)
+
+
+def test_a_table_past_the_limit_is_refused_unread(table, cache):
+    os.truncate(table, cells.MOST_BYTES + 1)
+
+    with pytest.raises(InputError, match="over 500 MB"):
+        read(table, cache)
 
 
 def test_another_encoding_is_refused_with_the_fix(table, cache):

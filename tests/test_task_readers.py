@@ -1,5 +1,3 @@
-import shutil
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -37,7 +35,7 @@ def test_class_folders_skip_what_systems_leave_in_them(tmp_path, read):
     manifest = read(root.parent)
 
     assert listed(manifest, "label", "split") == [("a", ""), ("a", ""), ("b", "")]
-    assert "1 image in no class folder" in manifest.notes[-1]
+    assert "1 image in no class folder" in manifest.notes[0]
 
 
 def test_split_folders_give_the_splits(tmp_path, read):
@@ -63,40 +61,6 @@ def test_split_folders_give_the_splits(tmp_path, read):
 def test_an_ambiguous_folder_is_refused(tmp_path, read, names, message):
     with pytest.raises(InputError, match=message):
         read(tree(tmp_path / "d", *names))
-
-
-def test_malaria_groups_by_case_number_and_ignores_kaggles_second_copy(tmp_path, read):
-    cells = (
-        "Parasitized/C47P8thin_Motic_IMG_1_cell_1.png",
-        "Uninfected/C47P8thinOlympus_IMG_cell_2.png",
-    )
-    root = tree(tmp_path / "cell_images", *cells, "Uninfected/C4_thinF_IMG_1_cell_1.png")
-    shutil.copytree(root, tmp_path / "copy")
-    shutil.move(tmp_path / "copy", root / "cell_images")
-
-    assert listed(read(tmp_path), "label", "patient") == [
-        ("Parasitized", "C47"), ("Uninfected", "C4"), ("Uninfected", "C47")
-    ]  # fmt: skip
-
-
-def test_covid_ct_joins_its_lists_and_metadata(tmp_path, read):
-    root, splits = tmp_path / "covid", ("train", "val", "test")
-    for label in "COVID", "NonCOVID":
-        (root / "Data-split" / label).mkdir(parents=True)
-        for split in splits:
-            tree(root / "Images-processed" / f"CT_{label}", f"{split}.1%0.png")
-            (root / "Data-split" / label / f"{split}CT_{label}.txt").write_text(
-                f"{split}.1%0.png\r\n\n"
-            )
-    with pytest.raises(InputError, match=r"needs .*MetaInfo\.xlsx"):
-        read(root)
-
-    sheet = {"File name": ["train.1%0.png", "val.1%0", None], "Patient ID": ["1", "2", None]}
-    pd.DataFrame(sheet).to_excel(root / "COVID-CT-MetaInfo.xlsx", index=False)
-    (root / "NonCOVID-CT-MetaInfo.csv").write_text(",image name,patient id\n0,test.1%0.png,1\n")
-    assert listed(read(root), "patient", "split")[3:] == [
-        ("COVID 1", "train"), ("COVID 2", "validation"), ("NonCOVID 1", "test")
-    ]  # fmt: skip
 
 
 @pytest.mark.parametrize(
@@ -131,7 +95,9 @@ def test_several_labels_in_one_column_or_in_several(tmp_path, read):
             [0, 1],
         ]
     path.write_text(path.read_text().replace("0.0", "-1"))
-    with pytest.raises(InputError, match="row 3: b is '-1', not 0 or 1"):
+    assert sorted(read(path, ("a", "b")).targets.tolist()) == [[0, 1], [1, -1], [1, 1]]
+    path.write_text(path.read_text().replace("-1", "maybe"))
+    with pytest.raises(InputError, match="row 3: b is 'maybe', not 1, 0 or -1"):
         read(path, ("a", "b"))
 
 
@@ -143,7 +109,7 @@ def test_a_task_keeps_images_whose_domain_is_blank(tmp_path, read):
 
 @pytest.mark.parametrize(("height", "filled"), [(40, 8), (1, 1)])
 def test_padding_keeps_an_images_proportions(height, filled):
-    square, _ = shrink(np.full((height, 80), 255, np.uint8), Preprocessing(16, "pad"))
+    square, *_ = shrink(np.full((height, 80), 255, np.uint8), Preprocessing(16, "pad"))
 
     assert (square[..., 0] == 255).sum(axis=0).tolist() == [filled] * 16
     assert square[0].max() == square[-1].max() == 0

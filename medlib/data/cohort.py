@@ -27,7 +27,7 @@ class Cohort:
     def of(cls, manifest: Manifest, size: int) -> "Cohort":
         """Rows with no patient, and all but the first copy of an image, take no part."""
         rows = manifest.rows.assign(unit=scramble(manifest.units))
-        rows = rows[rows.patient != ""].drop_duplicates("digest")
+        rows = rows[rows.patient != ""].drop_duplicates("twin")
         # Patients with the same labels are spread evenly, so that every group has the same mix.
         kinds = rows.groupby("unit").label.agg(lambda labels: str(sorted(set(labels))))
         order = _spread(kinds).sort_values(kind="stable").index

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from medlib.data.cells import column, read_cells
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
-from medlib.data.table import column, read_cells
 from medlib.errors import InputError, listing, plural, suggest
 
 # A name with the UMLS concepts that count as it. With none, the name is looked up.
@@ -81,7 +81,7 @@ def read_imageclef(
         raise InputError(f"{folder} mixes {release} with {listing(others)}. Keep one in a folder.")
     organs = _resolve("organs", organs or ORGANS, ORGANS, folder)
     modalities = _resolve("modalities", modalities or MODALITIES, MODALITIES, folder)
-    parts, tables, paths, origins = [], [], [], []
+    parts, tables = [], []
     for split in SPLITS:
         files = _files(folder, CONCEPT_FILES[release], split)
         if not files and split == "test":
@@ -90,10 +90,12 @@ def read_imageclef(
             wanted = CONCEPT_FILES[release].format(split=split)
             raise InputError(f"{folder} needs one {wanted}, and has {len(files)}.\n{HOW_TO_GET}")
         parts.append(part := filter_concepts(files[0], organs, modalities))
-        tables.append(part.rows.assign(split=SPLITS[split]))
-        images = _images(folder, split)
-        paths += [images.get(name, folder / split / f"{name}.jpg") for name in part.rows.id]
-        origins += [f"{files[0].name}, row {n}: {split}/{i}.jpg" for n, i in part.rows.id.items()]
+        names, origin = part.rows.id, f"{files[0].name}, row " + part.rows.index.astype(str)
+        found = _images(folder, split)
+        paths = pd.Series([found.get(n, f"{split}/{n}.jpg") for n in names], names.index, str)
+        tables.append(
+            part.rows.assign(split=SPLITS[split], path=paths, origin=origin + ": " + paths)
+        )
 
     rows = pd.concat(tables, ignore_index=True)
     if rows.empty:
@@ -105,7 +107,7 @@ def read_imageclef(
     ]
     if unmatched := [n for n in [*organs, *modalities] if n not in {*rows.label, *rows.domain}]:
         notes.append(f"No image is kept for: {listing(unmatched, 30)}.")
-    return Manifest.of(release, rows, cache.of_files(paths, origins), tuple(notes))
+    return Manifest.of_files(release, folder, rows, cache, notes)
 
 
 def filter_concepts(path: Path, organs: Concepts, modalities: Concepts) -> Filtered:
@@ -158,7 +160,11 @@ def _files(folder: Path, pattern: str, split: str) -> list[Path]:
     return [p for p in folder.glob(pattern.format(split=split)) if not p.name.startswith(".")]
 
 
-def _images(folder: Path, split: str) -> dict[str, Path]:
+def _images(folder: Path, split: str) -> dict[str, str]:
     """Archives often unpack into a folder inside the folder."""
     places = folder / split, folder / f"{split}_images"
-    return {path.stem: path for place in places for path in place.rglob("*.jpg")}
+    return {
+        path.stem: str(path.relative_to(folder))
+        for place in places
+        for path in place.rglob("*.jpg")
+    }

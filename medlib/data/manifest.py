@@ -1,27 +1,32 @@
 """The one data model: a validated table of images."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from medlib.data.pixels import Pixels
+from medlib.data.pixels import VIEW_NAMES, PixelCache, Pixels
+from medlib.data.volumes import DEFAULT_SLICES, evenly
 from medlib.errors import InputError, plural, suggest
 
 SPLITS = ("train", "validation", "test")
-LABEL_SEPARATOR = "|"
+# Several labels are joined by one sign, and an uncertain one starts with the other.
+LABEL_SEPARATOR, UNCERTAIN = "|", "?"
+FEWEST_DICOM_PATIENTS = 5
 
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
     """Rows are sorted by content, so neither file names nor a table's order reach a result.
 
-    `rows` has `label` and `domain` (categorical); `patient`, `split` and `path` (blank when
-    unknown); `position` in the array at `pixels`; and the two halves of a pixel digest. `notes`
-    tell the reader what was left out or made up.
+    `rows` has `label` and `domain` (categorical); `patient`, `split`, `path` and a slice's `view`
+    (blank when unknown); `position` in the array at `pixels`; the two halves of a pixel digest; a
+    `volume` number, 0 for a plain image; and a `twin` number that copies share. `notes` tell the
+    reader what was left out or made up.
 
     Each label is a class of its own, unless `merged_classes` names a class for each, or
     `multi_label` says that a label joins any number of classes.
@@ -29,25 +34,94 @@ class Manifest:
 
     name: str
     rows: pd.DataFrame
-    pixels: Path
+    source: Pixels
     notes: tuple[str, ...] = ()
     merged_classes: tuple[str, ...] = ()
     multi_label: bool = False
+    modality: str = ""
+    unreadable: dict[str, str] = field(default_factory=dict)
+    neighbours: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
 
     @classmethod
     def of(
-        cls, name: str, rows: pd.DataFrame, pixels: Pixels, notes: tuple[str, ...] = ()
+        cls, name: str, rows: pd.DataFrame, pixels: Pixels, notes: Sequence[str] = ()
     ) -> "Manifest":
-        """`rows` is in `pixels`' order. Only `label` is required."""
-        rows = rows.reindex(
-            columns=["label", "domain", "patient", "split", "path"], fill_value=""
-        ).assign(
-            path=lambda rows: rows.path.astype(str),
+        """`rows` has a row for each of `pixels`' sources. Only `label` is required."""
+        index, given = pixels.index, rows.iloc[pixels.index["source"]].reset_index(drop=True)
+        rows = given.reindex(columns=["label", "domain", "patient", "split", "path"], fill_value="")
+        rows = rows.assign(
             position=np.arange(len(rows)),
-            digest=pixels.digests[:, 0],
-            digest_rest=pixels.digests[:, 1],
+            digest=index["digest"][:, 0],
+            digest_rest=index["digest"][:, 1],
+            twin=index["digest"][:, 0],
+            blank=False,
+            view=pd.Categorical.from_codes(index["view"], VIEW_NAMES),
+            volume=index["volume"],
         )
-        return cls(name, _in_order(name, rows), pixels.path, notes)
+        if "volume" in given:
+            rows["volume"] = rows.digest.groupby(given.volume).transform("sum")
+        # An anonymiser that gives everyone the same ID has named nobody.
+        if len(np.unique(index["patient"])) >= FEWEST_DICOM_PATIENTS and (rows.patient == "").all():
+            rows["patient"] = _coded("patient", index["patient"])
+            notes = [*notes, "Patients are told apart by a hash of their DICOM IDs."]
+        if rows.volume.any():
+            rows["patient"] = rows.patient.mask(rows.patient == "", _coded("volume", rows.volume))
+            count = plural(rows.volume[rows.volume > 0].nunique(), "volume")
+            notes = [*notes, f"Slices come from {count}, each split and scored as a whole."]
+        return cls(name, _in_order(rows), pixels, tuple(notes))
+
+    @classmethod
+    def of_files(
+        cls, name: str, root: Path, rows: pd.DataFrame, cache: PixelCache, notes: Sequence[str] = ()
+    ) -> "Manifest":
+        """`rows.path` is absolute or under `root`. `origin` may say where it was listed, `box` what
+        to crop, and `volume` which ready-made slices belong together, in order.
+        """
+        if "volume" in rows:
+            count, slices = (
+                cache.preprocessing.slices or DEFAULT_SLICES,
+                rows.groupby("volume").indices,
+            )
+            rows = rows.iloc[np.concatenate([at[evenly(len(at), count)] for at in slices.values()])]
+        paths = rows.path.tolist()
+        pixels = cache.of_files(
+            [p if os.path.isabs(p) else f"{root}{os.sep}{p}" for p in paths],  # noqa: PTH117
+            rows.origin.tolist() if "origin" in rows else paths,
+            rows.box.tolist() if "box" in rows else None,
+        )
+        manifest = cls.of(name, rows, pixels, notes)
+        unknown = (manifest.rows.patient == "").sum()
+        note = f"With no known patient, so each counted as its own: {plural(unknown, 'image')}."
+        return replace(
+            manifest,
+            notes=manifest.notes + (note,) * bool(unknown),
+            unreadable={paths[source]: why for source, why in pixels.problems.items()},
+        )
+
+    @property
+    def pixels(self) -> Path:
+        return self.source.path
+
+    def by_view(self) -> "Manifest":
+        """With each slice's view as its domain. A volume is then scored once in each view."""
+        rows = self.rows
+        per_view = rows.volume + rows.view.cat.codes.astype(np.uint64)
+        return self.with_rows(_in_order(rows.assign(domain=rows.view, volume=per_view)))
+
+    def scored(self, rows: np.ndarray) -> np.ndarray:
+        """Those of some ascending rows that count in a score: one for each volume."""
+        if self.volumes is None:
+            return rows
+        return rows[np.sort(np.unique(self.volumes[rows], return_index=True)[1])]
+
+    @cached_property
+    def volumes(self) -> np.ndarray | None:
+        """Each row's volume, with a plain image as one of its own. None if there are no slices."""
+        volume = self.rows.volume.to_numpy()
+        own = np.arange(len(volume), dtype=np.uint64)
+        # One file may be listed twice, in two cells or two splits.
+        places = self.cells * 4 + pd.Index(SPLITS).get_indexer(self.rows.split) + 1
+        return np.where(volume, volume ^ scramble(places), own) if volume.any() else None
 
     def narrowed(self, labels: Sequence[str], domains: Sequence[str]) -> "Manifest":
         """Only these labels and domains. Where none are listed, all stay."""
@@ -59,7 +133,7 @@ class Manifest:
         rows = self.rows
         kept = rows.label.isin(labels or self.labels) & rows.domain.isin(domains or self.domains)
         note = f"Left out: {plural((~kept).sum(), 'image')} of other classes or domains."
-        return self.with_rows(_in_order(self.name, rows[kept]), note)
+        return self.with_rows(_in_order(rows[kept]), note)
 
     def with_rows(self, rows: pd.DataFrame, *notes: str) -> "Manifest":
         """Some of the rows, or the rows with other splits, and the notes that say so."""
@@ -72,9 +146,8 @@ class Manifest:
     @cached_property
     def classes(self) -> tuple[str, ...]:
         if self.multi_label:
-            return tuple(
-                sorted(set(LABEL_SEPARATOR.join(self.labels).split(LABEL_SEPARATOR)) - {""})
-            )
+            names = LABEL_SEPARATOR.join(self.labels).split(LABEL_SEPARATOR)
+            return tuple(sorted({name.removeprefix(UNCERTAIN) for name in names} - {""}))
         return tuple(sorted(set(self.merged_classes or self.labels)))
 
     @cached_property
@@ -90,7 +163,8 @@ class Manifest:
     def targets(self) -> np.ndarray:
         if self.multi_label:
             of_label = [
-                np.isin(self.classes, label.split(LABEL_SEPARATOR)) for label in self.labels
+                [(name in parts) - (UNCERTAIN + name in parts) for name in self.classes]
+                for parts in (set(label.split(LABEL_SEPARATOR)) for label in self.labels)
             ]
             return np.array(of_label, np.int8)[self.rows.label.cat.codes]
         numbers = [self.classes.index(name) for name in self.merged_classes or self.labels]
@@ -103,7 +177,10 @@ class Manifest:
         # One label among several possible is another target than the same label alone.
         names = scramble(names) if self.multi_label else names
         digests = self.rows[["digest", "digest_rest"]].to_numpy()
-        return scramble(digests ^ names[self.rows.label.cat.codes, None])
+        # A slice is scored together with the rest of its volume.
+        return scramble(
+            digests ^ (names[self.rows.label.cat.codes] + self.rows.volume.to_numpy())[:, None]
+        )
 
     @cached_property
     def cells(self) -> np.ndarray:
@@ -128,9 +205,9 @@ class Manifest:
 
     @cached_property
     def units(self) -> np.ndarray:
-        """A number for each row that is shared by a patient's images, else by identical ones."""
+        """A number for each row that is shared by a patient's images, else by an image's copies."""
         named = (self.rows.patient != "").to_numpy()
-        units = self.rows.digest.to_numpy(copy=True)
+        units = self.rows.twin.to_numpy(copy=True)
         units[named] = pd.util.hash_array(self.rows.patient[named].to_numpy(object))
         return units
 
@@ -143,10 +220,16 @@ def scramble(numbers: np.ndarray) -> np.ndarray:
     return numbers ^ (numbers >> 31)
 
 
-def _in_order(name: str, rows: pd.DataFrame) -> pd.DataFrame:
-    rows = rows.astype({"label": str, "domain": str})
-    if rows.label.nunique() < 2:
-        found = f"one class only, {rows.label.iloc[0]!r}" if len(rows) else "no images"
-        raise InputError(f"{name} has {found}. A classifier needs two classes or more.")
-    rows = rows.astype({"label": "category", "domain": "category"})
-    return rows.sort_values(["digest", "label", "domain", "split", "patient"], ignore_index=True)
+def _coded(kind: str, numbers: Iterable[int]) -> pd.Series:
+    return pd.Series([f"{kind} {number:016x}" if number else "" for number in numbers], dtype=str)
+
+
+def _in_order(rows: pd.DataFrame) -> pd.DataFrame:
+    rows = rows.astype({"label": str, "domain": str}).astype(
+        {"label": "category", "domain": "category"}
+    )
+    order = ["digest", "label", "domain", "split", "patient"]
+    # Sorting by text is slow, and only identical images need it.
+    return rows.sort_values(
+        order if rows.digest.duplicated().any() else "digest", ignore_index=True
+    )

@@ -1,8 +1,10 @@
 """MedMNIST's npz files (Yang et al., 2023). Organ{A,C,S}MNIST form an organ × view grid."""
 
+import re
 import runpy
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,10 +15,12 @@ import pandas as pd
 from medlib.data.download import download, md5
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache, stamps
+from medlib.data.table import joined_flags
 from medlib.errors import InputError
 
 ORGANS_NAME = "Organ{A,C,S}MNIST"
 ORGAN_VIEWS = {"organamnist": "axial", "organcmnist": "coronal", "organsmnist": "sagittal"}
+X_RAY_SETS = "chestmnist", "pneumoniamnist"
 SIZES = (28, 64, 128, 224)
 SPLITS = {"train": "train", "val": "validation", "test": "test"}
 # The 28 px files before MedMNIST 2.2.4 removed blank images: the ones that the paper used.
@@ -43,13 +47,27 @@ def read_organs(folder: Path | None, cache: PixelCache) -> Manifest:
     return read_medmnist(ORGANS_NAME, ORGAN_VIEWS, folder, cache)
 
 
-def read_file(path: Path, cache: PixelCache) -> Manifest:
-    """One 2D set with one label an image, from a file with its published name."""
-    flag, _, size = path.stem.partition("_")
-    info = catalogue().get(flag, {})
-    if f"url_{size}".rstrip("_") not in info or "3d" in flag or "multi-label" in info["task"]:
-        raise InputError(f"data: {path.name} is not named as a 2D MedMNIST set with single labels.")
-    return read_medmnist(info["python_class"], {flag: ""}, path.parent, cache, int(size or 28))
+def flat_sets() -> dict[str, dict]:
+    """The twelve 2D sets."""
+    return {flag: info for flag, info in catalogue().items() if "3d" not in flag}
+
+
+def flag_of(path: Path) -> str | None:
+    """The 2D set that a path names, as a bare name or as one of its published files."""
+    found = re.fullmatch(r"([a-z]+mnist)(?:(?:_64|_128|_224)?\.npz)?", path.name.lower())
+    return found[1] if found and found[1] in flat_sets() else None
+
+
+def read_set(path: Path, cache: PixelCache) -> Manifest:
+    """One set as a task: from its file, or downloaded where `path` is only its name."""
+    flag, is_file = flag_of(path) or "", path.suffix == ".npz"
+    size = int(path.stem.partition("_")[2] or 28) if is_file else 0
+    info, folder = catalogue()[flag], path.parent if is_file else None
+    return replace(
+        read_medmnist(info["python_class"], {flag: ""}, folder, cache, size),
+        multi_label="multi-label" in info["task"],
+        modality="X-ray" * (flag in X_RAY_SETS),
+    )
 
 
 def read_medmnist(
@@ -78,19 +96,24 @@ def read_medmnist(
                 yield from _array(path, f"{split}_images")
 
     rows = pd.concat(tables, ignore_index=True)
-    pixels = cache.of_arrays(stamps(paths), len(rows), images)
+    pixels = cache.of_arrays(stamps(paths), images)
     return Manifest.of(f"Files laid out as {name}" if notes else name, rows, pixels, tuple(notes))
 
 
 def _labels(path: Path, names: dict[str, str]) -> pd.DataFrame:
-    rows = pd.concat(
-        pd.DataFrame({"number": _array(path, f"{prefix}_labels").ravel(), "split": split})
-        for prefix, split in SPLITS.items()
-    )
-    rows["label"] = rows.number.astype(str).map(names)
-    if rows.label.isna().any():
-        raise InputError(f"{path} has labels that MedMNIST does not define.")
-    return rows
+    parts = []
+    for prefix, split in SPLITS.items():
+        numbers = _array(path, f"{prefix}_labels")
+        if numbers.ndim == 2 and numbers.shape[1] == len(names):
+            flags = pd.DataFrame(numbers, columns=list(names.values())).astype(str)
+            labels = joined_flags(flags, list(flags), path)
+        else:
+            labels = pd.Series(numbers.ravel()).astype(str).map(names)
+        if labels.isna().any():
+            raise InputError(f"{path} has labels that MedMNIST does not define.")
+        places = f"{path.stem}/{prefix}/" + labels.index.astype(str)
+        parts.append(pd.DataFrame({"label": labels, "split": split, "path": places}))
+    return pd.concat(parts)
 
 
 def _array(path: Path, name: str) -> np.ndarray:

@@ -1,116 +1,189 @@
 """The pixel cache: a dataset is decoded once into one array, which every worker maps."""
 
+import contextlib
+import json
+import os
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISDIR
+from typing import IO
 
 import joblib
 import numpy as np
-from numpy.lib.format import open_memmap
-from PIL import Image
+from numpy.lib.format import write_array_header_1_0
 
-from medlib.data.decode import DECODER_VERSION, read_image, shrink
+from medlib.data.decode import DECODER_VERSION, Box, Shrunk, decode, files_under, shrink
+from medlib.data.volumes import VIEWS, Unreadable
 from medlib.errors import InputError, listing, plural
-from medlib.spec import Preprocessing, digest_of
+from medlib.spec import Preprocessing, digest_of, settings
 from medlib.store import Store, publishing
 
-Shrunk = tuple[np.ndarray, bytes]
+# `source` counts the files or arrays given, of which a volume makes several images.
+INDEX = np.dtype(
+    [("source", "<i8"), ("digest", "<u8", 2), ("view", "i1"), ("volume", "<u8"), ("patient", "<u8")]
+)
+RECORD = struct.Struct("<q16sbQQ")
+VIEW_NAMES = ("", *VIEWS)
+Decoded = list[Shrunk] | Unreadable
 
 
 @dataclass(frozen=True)
 class Pixels:
-    """`path` holds uint8 (images, side, side, 1 or 3). `digests` is uint64 (images, 2)."""
+    """`path` holds uint8 (images, side, side, 1 or 3), and `index` has a record for each image.
+
+    `problems` say why a source made no image.
+    """
 
     path: Path
-    digests: np.ndarray
+    index: np.ndarray
+    preprocessing: Preprocessing
+    problems: dict[int, str]
+
+    def thumbnails(self) -> np.ndarray:
+        """Arrays are square and small, so they serve as their own."""
+        own = self.path.with_suffix(".thumbnails")
+        return np.load(own if own.exists() else self.path, mmap_mode="r")
 
 
 @dataclass(frozen=True)
 class PixelCache:
+    """Only an audit is `tolerant`, and goes on without the files that it cannot read."""
+
     store: Store
     preprocessing: Preprocessing
+    tolerant: bool = False
 
-    def of_files(self, paths: Sequence[Path], origins: Sequence[str] | None = None) -> Pixels:
-        """`origins` say where each file was named, for the message that lists the bad ones."""
-        _refuse_missing(paths, origins)
-        return self._cached(
-            stamps(paths), len(paths), lambda: decode_files(paths, self.preprocessing, origins)
-        )
-
-    def of_arrays(
-        self, identity: object, count: int, images: Callable[[], Iterable[np.ndarray]]
+    def of_files(
+        self, paths: Sequence[str], names: Sequence[str], boxes: Sequence[Box] | None = None
     ) -> Pixels:
+        """`names` say where each file was listed, for the message that lists the bad ones."""
+        pixels = self._cached(
+            (stamps(paths), boxes), lambda: decode_files(paths, self.preprocessing, boxes)
+        )
+        if not self.tolerant or not len(pixels.index):
+            refuse({names[source]: why for source, why in pixels.problems.items()})
+        return pixels
+
+    def of_arrays(self, identity: object, images: Callable[[], Iterable[np.ndarray]]) -> Pixels:
         """`identity` is JSON data that changes whenever `images` would yield other pixels."""
-        return self._cached(
-            identity, count, lambda: (shrink(image, self.preprocessing) for image in images())
-        )
+        return self._cached(identity, lambda: ([shrink(i, self.preprocessing)] for i in images()))
 
-    def _cached(
-        self, identity: object, count: int, decode: Callable[[], Iterable[Shrunk]]
-    ) -> Pixels:
-        size, fit = self.preprocessing.image_size, self.preprocessing.fit
-        key = digest_of(DECODER_VERSION, identity, size, fit)
+    def _cached(self, identity: object, sources: Callable[[], Iterable[Decoded]]) -> Pixels:
+        key = digest_of(DECODER_VERSION, identity, settings(self.preprocessing))
         path = self.store.folder("pixels") / f"{key}.npy"
-        digest_path = path.with_suffix(".digests")
+        index, problems = path.with_suffix(".index"), path.with_suffix(".json")
         with self.store.lock(key):
-            if not (path.exists() and digest_path.exists()):
-                with publishing(path) as partial:
-                    digests = _write(partial, decode(), count, size)
-                with publishing(digest_path) as partial:
-                    partial.write_bytes(digests)
-        return Pixels(path, np.fromfile(digest_path, "<u8").reshape(count, 2))
+            if not (path.exists() and index.exists() and problems.exists()):
+                found = _write(path, sources())
+                with publishing(problems) as partial:
+                    partial.write_text(json.dumps(found), encoding="utf-8")
+        found = json.loads(problems.read_text(encoding="utf-8"))
+        if found:
+            # A file may have been unreadable for a passing reason, so this is not to be reused.
+            problems.unlink(missing_ok=True)
+        return Pixels(path, np.fromfile(index, INDEX), self.preprocessing, dict(found))
 
 
 def decode_files(
-    paths: Sequence[Path], preprocessing: Preprocessing, origins: Sequence[str] | None = None
-) -> Iterator[Shrunk]:
-    """Yields each readable image, and then raises one error that lists the others."""
-    _refuse_missing(paths, origins)
-    unreadable: dict[int, str] = {}
+    paths: Sequence[str], preprocessing: Preprocessing, boxes: Sequence[Box] | None = None
+) -> Iterator[Decoded]:
+    """Each file's images in turn, or why it has none."""
 
-    def decode(index: int) -> Shrunk | None:
+    def attempt(index: int) -> Decoded:
         try:
-            return shrink(read_image(paths[index]), preprocessing)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            cause = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-            unreadable[index] = f"{(origins or paths)[index]} ({cause})"
-            return None
+            return decode(paths[index], preprocessing, boxes[index] if boxes else None)
+        except Unreadable as error:
+            return error.with_traceback(None)
 
-    # Pillow releases the interpreter lock, so threads use every core.
+    # The decoders release the interpreter lock, so threads use every core.
     with ThreadPoolExecutor(joblib.cpu_count()) as threads:
-        for start in range(0, len(paths), 1024):
-            yield from filter(None, threads.map(decode, range(len(paths))[start:][:1024]))
-    _refuse([unreadable[index] for index in sorted(unreadable)], "could not be read")
+        for start in range(0, len(paths), 512):
+            yield from threads.map(attempt, range(len(paths))[start:][:512])
 
 
-def stamps(paths: Iterable[Path]) -> list[tuple]:
-    """What tells that files have changed. Copying tools preserve mtime, but not ctime."""
-    stats = ((path, path.stat()) for path in paths)
-    return [(str(path.absolute()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
-
-
-def _write(path: Path, images: Iterable[Shrunk], count: int, size: int) -> bytes:
-    """Store one channel until a colour image turns up. Returns the digests, end to end."""
-    array = open_memmap(path, "w+", np.uint8, (count, size, size, 1)).view(np.ndarray)
-    digests = []
-    for index, (image, digest) in enumerate(images):
-        if image.shape[-1] > array.shape[-1]:
-            grey = array[:index].copy()
-            del array
-            array = open_memmap(path, "w+", np.uint8, (count, size, size, 3)).view(np.ndarray)
-            array[:index] = grey
-        array[index] = image
-        digests.append(digest)
-    return b"".join(digests)
-
-
-def _refuse_missing(paths: Sequence[Path], origins: Sequence[str] | None) -> None:
-    names = zip(origins or paths, paths, strict=True)
-    _refuse([str(name) for name, path in names if not path.is_file()], "not found")
-
-
-def _refuse(problems: list[str], what: str) -> None:
+def refuse(problems: dict[str, str]) -> None:
+    """Raise one error for all the files that could not be read, if there are any."""
     if problems:
-        lines = listing(problems, 20, "\n  ")
-        raise InputError(f"{plural(len(problems), 'image')} {what}:\n  {lines}")
+        lines = listing([f"{name} ({why})" for name, why in problems.items()], 200, "\n  ")
+        rest = "\n`medlib audit --json` lists them all." * (len(problems) > 200)
+        raise InputError(f"{plural(len(problems), 'image')} could not be read:\n  {lines}{rest}")
+
+
+def stamps(paths: Iterable[str | Path]) -> list:
+    """What tells that files have changed. Copying tools preserve mtime, but not ctime."""
+    found: list = []
+    for path in paths:
+        try:
+            stat = os.stat(path)  # noqa: PTH116
+        except (OSError, ValueError):
+            found.append(str(path))
+            continue
+        inside = stamps(files_under(path)) if S_ISDIR(stat.st_mode) else 0
+        found.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, inside))
+    return found
+
+
+def _write(path: Path, sources: Iterable[Decoded]) -> list[tuple[int, str]]:
+    """Stream images, thumbnails and index to disk. Returns the problems."""
+    problems = []
+    with (
+        _appending(path) as images,
+        _appending(path.with_suffix(".thumbnails")) as thumbnails,
+        publishing(path.with_suffix(".index")) as partial,
+        partial.open("wb") as index,
+    ):
+        for source, decoded in enumerate(sources):
+            if isinstance(decoded, Unreadable):
+                problems.append((source, str(decoded)))
+                continue
+            for image in decoded:
+                images.append(image.image)
+                if image.thumbnail is not None:
+                    thumbnails.append(image.thumbnail[..., None])
+                view = VIEW_NAMES.index(image.view)
+                index.write(RECORD.pack(source, image.digest, view, image.volume, image.patient))
+    if not thumbnails.count:
+        path.with_suffix(".thumbnails").unlink()
+    return problems
+
+
+class _ImageFile:
+    """An npy file of unknown length. It has one channel until a colour image turns up."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.count, self.shape = file, 0, (0, 0, 1)
+        self.write_header()
+        self.start = file.tell()
+
+    def append(self, image: np.ndarray) -> None:
+        if image.shape[2] > self.shape[2]:
+            self._to_colour(image.shape[0] * image.shape[1])
+        self.shape = image.shape[0], image.shape[1], max(image.shape[2], self.shape[2])
+        self.file.write((image if image.shape == self.shape else image.repeat(3, 2)).tobytes())
+        self.count += 1
+
+    def write_header(self) -> None:
+        """NumPy pads a header to 128 bytes, which holds any shape of ours."""
+        self.file.seek(0)
+        about = {"descr": "|u1", "fortran_order": False, "shape": (self.count, *self.shape)}
+        write_array_header_1_0(self.file, about)
+
+    def _to_colour(self, size: int) -> None:
+        # From the end, so that nothing is overwritten before it is read.
+        for index in reversed(range(self.count)):
+            self.file.seek(self.start + index * size)
+            grey = np.frombuffer(self.file.read(size), np.uint8)
+            self.file.seek(self.start + 3 * index * size)
+            self.file.write(grey.repeat(3).tobytes())
+        self.file.seek(0, os.SEEK_END)
+
+
+@contextlib.contextmanager
+def _appending(path: Path) -> Iterator[_ImageFile]:
+    with publishing(path) as partial, partial.open("wb+") as file:
+        images = _ImageFile(file)
+        yield images
+        images.write_header()

@@ -57,6 +57,8 @@ def generate(
         ignore_index=True,
     )
 
+    rows["path"] = rows.domain + "/" + rows.patient
+
     def images() -> Iterator[np.ndarray]:
         ink = (digits.images[handwritings.index] > INK_THRESHOLD) * np.uint8(255)
         for index, background in enumerate(backgrounds):
@@ -67,7 +69,7 @@ def generate(
 
     sources = [digits.images, handwritings.index.to_numpy(), *backgrounds]
     identity = [(part.shape, hashlib.sha256(part.tobytes()).hexdigest()) for part in sources]
-    return Manifest.of(name, rows, cache.of_arrays(identity, len(rows), images), (note,))
+    return Manifest.of(name, rows, cache.of_arrays(identity, images), (note,))
 
 
 def _split_handwritings(digits: Digits) -> pd.DataFrame:
@@ -88,7 +90,7 @@ def _photographs(paths: Sequence[Path]) -> list[np.ndarray]:
     """A folder stands for the images in it, in order of name."""
     photographs = []
     for given in paths:
-        for path in images_under(given, recursive=False) or [given]:
+        for path in images_under(given, recursive=False) or [str(given)]:
             try:
                 photographs.append(read_image(path))
             except (OSError, ValueError) as error:
@@ -119,8 +121,9 @@ def read_release(root: Path, cache: PixelCache) -> Manifest:
         [(path.stem[-1], *path.parts[-3:-1]) for path in paths],
         columns=["label", "split", "domain"],
     )
+    rows["path"] = ["/".join(path.parts[-3:]) for path in paths]
     note = (
         "The release repeats each handwriting in every modality without saying where, so one may "
         "be in both training and validation. Test has handwritings of its own."
     )
-    return Manifest.of("PolyMNIST, released layout", rows, cache.of_files(paths), (note,))
+    return Manifest.of_files("PolyMNIST, released layout", root, rows, cache, [note])

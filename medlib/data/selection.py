@@ -74,10 +74,10 @@ class Listed:
         return self.rows
 
     def examples(self) -> Examples:
-        positions = self.manifest.rows.position.to_numpy()[self.rows]
-        return Examples(
-            self.manifest.pixels, positions, self.manifest.targets[self.rows], self.digest
-        )
+        manifest, rows = self.manifest, self.rows
+        positions = manifest.rows.position.to_numpy()[rows]
+        volumes = None if manifest.volumes is None else manifest.volumes[rows]
+        return Examples(manifest.pixels, positions, manifest.targets[rows], self.digest, volumes)
 
 
 def _summed(hashes: np.ndarray) -> str:

@@ -1,16 +1,21 @@
 """Tell from a path which reader it needs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from medlib.data import covid_ct, folders, imageclef, malaria, medmnist, mnist, polymnist
+import numpy as np
+
+from medlib.data import catalogue, folders, imageclef, medmnist, mnist, polymnist
+from medlib.data.audit import with_twins
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.table import Columns, read_table
 from medlib.errors import InputError, listing
+from medlib.spec import Preprocessing
+from medlib.store import Store
 
-TABLE_NAME = "labels.csv"
+TABLE_NAMES = "labels.csv", "labels.tsv", "labels.xlsx"
 
 
 @dataclass(frozen=True)
@@ -26,55 +31,107 @@ class Source:
     backgrounds: Sequence[Path] | None = None
     labels: imageclef.Concepts | None = None
     domains: imageclef.Concepts | None = None
-    advice: str = "Give a CSV table with the columns path, label and domain."
+    advice: str = "Give a table with the columns path and label, and for a grid study, domain."
 
 
 def open_dataset(
     source: Source, cache: PixelCache, default: Callable[[PixelCache], Manifest]
 ) -> Manifest:
     """`default` is the study's own dataset, and is used only when there is no path."""
-    path = source.path
-    if path and not path.exists():
-        raise InputError(f"data: there is no file or folder {path}.\n{source.advice}")
-    if path and (path / TABLE_NAME).is_file():
-        path = path / TABLE_NAME
-    if path and source.columns.for_grid and path.match("organ[acs]mnist*.npz"):
-        path = path.parent
-    if source.columns != Columns() and not (path and path.is_file()):
-        raise InputError("label_column, domain_column and patient_column need a table as data.")
-    if source.backgrounds and path and not mnist.holds_mnist(path):
+    manifest = _open(source, cache) if source.path else None
+    if manifest is None:
+        _refuse_columns(source)
+        manifest = default(cache)
+    if source.columns.for_grid and manifest.domains == ("",):
+        manifest = manifest.by_view()
+    if not (source.path and imageclef.releases(source.path)):
+        manifest = manifest.narrowed(list(source.labels or ()), list(source.domains or ()))
+    if len(np.unique(manifest.targets, axis=0)) < 2:
+        found = f"one class only, {manifest.labels[0]!r}" if manifest.labels else "no images"
+        raise InputError(f"{manifest.name} has {found}. A classifier needs two classes or more.")
+    return with_twins(manifest)
+
+
+def open_for_audit(path: Path, columns: Columns, store: Path) -> Manifest:
+    """Any number of classes will do, and unreadable files are listed rather than refused."""
+    cache = PixelCache(Store(store.expanduser()), Preprocessing(64), tolerant=True)
+    return with_twins(_open(Source(path.expanduser().absolute(), columns), cache))
+
+
+def datasets_in(folder: Path) -> tuple[list[Path], list[str]]:
+    """For a folder of datasets: those that medlib knows, and the names of its other folders."""
+    if (
+        not folder.is_dir()
+        or _table_in(folder)
+        or any(d.is_in(folder) for d in catalogue.datasets().values())
+    ):
+        return [], []
+    known = [inner for inner in folders.subfolders(folder) if catalogue.recognise(inner)]
+    files = sorted([*folder.glob("*mnist*.npz"), *folder.glob("*/*mnist*.npz")])
+    known += {medmnist.flag_of(path): path for path in files if medmnist.flag_of(path)}.values()
+    used = {path.relative_to(folder).parts[0] for path in known}
+    return known, [inner.name for inner in folders.subfolders(folder) if inner.name not in used]
+
+
+def _open(source: Source, cache: PixelCache) -> Manifest:
+    assert source.path
+    path = _table_in(source.path) or source.path
+    if source.backgrounds and not mnist.holds_mnist(path):
         raise InputError("backgrounds need MNIST's IDX files as data, or no data.")
-    if path and imageclef.releases(path):
-        return imageclef.read_imageclef(path, source.labels, source.domains, cache)
-    manifest = _read(path, source, cache) if path else default(cache)
-    return manifest.narrowed(list(source.labels or ()), list(source.domains or ()))
-
-
-def _read(path: Path, source: Source, cache: PixelCache) -> Manifest:
-    if path.is_file():
-        if path.suffix == ".npz":
-            return medmnist.read_file(path, cache)
-        if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".zip"):
-            raise InputError(f"data: {path.name} is not a CSV table.\n{source.advice}")
+    if path.is_file() and path.suffix.lower() not in (".npz", ".xls", ".ods", ".zip"):
         return read_table(path, source.columns, cache)
+    if path.exists() or medmnist.flag_of(path):
+        _refuse_columns(source)
+        if manifest := _read_published(path, source, cache):
+            return manifest
+    if not path.exists():
+        problem = f"there is no file or folder {path}"
+    elif path.is_file():
+        problem = f"{path.name} is neither a CSV, TSV or xlsx table nor a 2D MedMNIST set"
+    elif tables := sorted(table.name for table in path.glob("*.csv")):
+        problem = (
+            f"{path} holds {listing(tables)}. Give the table of images as data or, to take "
+            "subfolders as classes, move the tables out"
+        )
+    elif len(known := datasets_in(path)[0]) > 1:
+        problem = f"{path} holds several datasets: {listing([p.name for p in known])}. Name one"
+    elif manifest := folders.read_class_folders(path, cache):
+        return manifest
+    else:
+        problem = f"{path} holds no labels.csv, no class folders and no dataset that medlib knows"
+    raise InputError(f"data: {problem}.\n{source.advice}")
+
+
+def _read_published(path: Path, source: Source, cache: PixelCache) -> Manifest | None:
+    if source.columns.for_grid and path.match("organ[acs]mnist*.npz"):
+        path = path.parent
+    if not path.is_dir():
+        return medmnist.read_set(path, cache) if medmnist.flag_of(path) else None
+    if imageclef.releases(path):
+        return imageclef.read_imageclef(path, source.labels, source.domains, cache)
     if medmnist.holds_organs(path):
         return medmnist.read_organs(path, cache)
     if mnist.holds_mnist(path):
         return polymnist.from_mnist(path, source.backgrounds, cache)
     if root := polymnist.release_root(path):
         return polymnist.read_release(root, cache)
-    if root := malaria.malaria_root(path):
-        return malaria.read_malaria(root, cache)
-    if covid_ct.holds_covid_ct(path):
-        return covid_ct.read_covid_ct(path, cache)
-    if tables := sorted(table.name for table in path.glob("*.csv")):
-        raise InputError(
-            f"data: {path} holds {listing(tables)}. Give the table of images as data or, to take "
-            f"subfolders as classes, move the tables out.\n{source.advice}"
-        )
-    if manifest := folders.read_class_folders(path, cache):
-        return manifest
-    raise InputError(
-        f"data: {path} holds no {TABLE_NAME}, no class folders and no dataset that medlib knows.\n"
-        + source.advice
-    )
+    if found := catalogue.recognise(path):
+        manifest, inner = found[0].read(found[1], cache), found[1].relative_to(path)
+        # Paths are shown from the folder that the user gave.
+        prefix = f"{inner}/" if inner.parts else ""
+        unreadable = {prefix + name: why for name, why in manifest.unreadable.items()}
+        rows = manifest.rows.assign(path=prefix + manifest.rows.path)
+        return replace(manifest, rows=rows, unreadable=unreadable)
+    return None
+
+
+def _table_in(folder: Path) -> Path | None:
+    tables = [folder / name for name in TABLE_NAMES if (folder / name).is_file()]
+    if len(tables) > 1:
+        raise InputError(f"data: {folder} holds {listing([t.name for t in tables])}. Name one.")
+    return tables[0] if tables else None
+
+
+def _refuse_columns(source: Source) -> None:
+    if source.columns != Columns():
+        raise InputError("label_column, domain_column and patient_column need a table as data.")

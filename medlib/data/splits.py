@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from medlib.data.manifest import Manifest, scramble
+from medlib.data.audit import Audit
+from medlib.data.manifest import SPLITS, Manifest, scramble
 from medlib.data.selection import Shuffle
 from medlib.errors import InputError, listing, plural
 
@@ -35,19 +36,25 @@ def complete_splits(manifest: Manifest) -> Manifest:
     return manifest
 
 
+def settle_splits(manifest: Manifest, drop_leaks: bool) -> tuple[Manifest, Audit]:
+    """The splits that a study uses, and the audit of them before any leak was dropped."""
+    audit = Audit(complete_splits(manifest))
+    audited = audit.manifest.with_rows(audit.manifest.rows, *audit.findings())
+    return note_missing_classes(handle_leaks(audited, drop_leaks)), audit
+
+
 def handle_leaks(manifest: Manifest, drop: bool) -> Manifest:
-    """A leak is an image whose pixels or patient recur in a later split. Test is never thinned."""
+    """A leak is an image whose twin or patient recurs in a later split. Test is never thinned."""
     rows = manifest.rows
-    stage = rows.split.map({"train": 0, "validation": 1, "test": 2})
-    same_pixels = stage < stage.groupby(rows.digest).transform("max")
-    same_patient = stage < stage.groupby(manifest.units).transform("max")
-    leaked = same_pixels | same_patient
+    stage = rows.split.map({split: number for number, split in enumerate(SPLITS)})
+    twinned = stage < stage.groupby(rows.twin).transform("max")
+    leaked = twinned | (stage < stage.groupby(manifest.units).transform("max"))
     if not leaked.any():
-        return manifest.with_rows(rows, "No identical image or known patient is in two splits.")
+        return manifest
     found = (
         f"{(leaked & (stage == 0)).sum():,} training and "
         f"{plural((leaked & (stage == 1)).sum(), 'validation image')} that recur in a later split "
-        f"({same_pixels.sum():,} as identical pixels, {(leaked & ~same_pixels).sum():,} by patient)"
+        f"({twinned.sum():,} as a twin, {(leaked & ~twinned).sum():,} by patient)"
     )
     if drop:
         return manifest.with_rows(rows[~leaked], f"Dropped {found}.")
@@ -59,7 +66,7 @@ def note_missing_classes(manifest: Manifest) -> Manifest:
     notes = []
     for split, rows in manifest.split_rows.items():
         targets = manifest.targets[rows]
-        present = np.flatnonzero(targets.any(axis=0)) if manifest.multi_label else targets
+        present = np.flatnonzero((targets == 1).any(axis=0)) if manifest.multi_label else targets
         if missing := np.delete(manifest.classes, present).tolist():
             notes.append(f"The {split} split has no image of: {listing(missing)}.")
     return manifest.with_rows(manifest.rows, *notes)

@@ -1,14 +1,13 @@
 """A user's own table of images, as people save and type it."""
 
-import csv
-import io
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
-from medlib.data.manifest import LABEL_SEPARATOR, Manifest
+from medlib.data.cells import column, first_header, read_cells
+from medlib.data.manifest import LABEL_SEPARATOR, UNCERTAIN, Manifest
 from medlib.data.pixels import PixelCache
 from medlib.errors import InputError, listing, plural, suggest
 
@@ -42,23 +41,24 @@ def read_table(path: Path, columns: Columns, cache: PixelCache) -> Manifest:
     table = read_cells(path, "path")
     if table.empty:
         raise InputError(f"{path.name} has no rows below its header.")
-    headers = [_plain(header) for header in table.columns]
-    label, domain = (
-        usual if name not in headers and usual in headers else name
-        for name, usual in zip(("label", "domain"), columns.usual, strict=True)
-    )
     rows = pd.DataFrame({"path": _filled(column(table, "path", path), "path", path)})
-    rows["path"] = rows.path.str.replace("\\", "/")
-    rows["label"], multi_label = _labels(table, columns.label or label, columns.for_grid, path)
+    rows["path"] = rows.path.str.replace("\\", "/").str.replace(
+        r"^~/", f"{Path.home()}/", regex=True
+    )
+    label = columns.label or first_header(table, "label", *columns.usual[:1]) or "label"
+    rows["label"], multi_label = _labels(table, label, columns.for_grid, path)
     distinct = rows.drop_duplicates(["path", "label"])
-    if len(clash := distinct[distinct.duplicated("path")]):
+    if len(clash := distinct[distinct.duplicated("path")]) and not cache.tolerant:
         raise InputError(
             f"{path.name}, row {clash.index[0]}: {clash.path.iloc[0]} is listed again under "
             f"another label. Write several labels in one row, as a{LABEL_SEPARATOR}b."
         )
     notes = ["An image may have several labels."] if multi_label else []
-    if columns.for_grid or columns.domain or domain in headers:
-        rows["domain"] = column(table, columns.domain or domain, path, "domain_column")
+
+    domain = columns.domain or first_header(table, "domain", *columns.usual[1:])
+    views_will_do = len(cache.preprocessing.views or ()) > 1
+    if domain or (columns.for_grid and not views_will_do):
+        rows["domain"] = column(table, domain or "domain", path, "domain_column")
         _refuse_two_spellings(rows.domain, path)
         if not columns.for_grid:
             rows["domain"] = rows.domain.replace("", "(blank)")
@@ -67,77 +67,29 @@ def read_table(path: Path, columns: Columns, cache: PixelCache) -> Manifest:
             rows = rows[~blank].copy()
     if rows.empty:
         raise InputError(f"{path.name} lists no image with a domain.")
-    if "split" in headers:
+    if first_header(table, "split"):
         rows["split"] = _splits(column(table, "split", path), path)
-    if patient := columns.patient or next((h for h in PATIENT_HEADERS if h in headers), None):
+    if patient := columns.patient or first_header(table, *PATIENT_HEADERS):
         rows["patient"] = column(table, patient, path, "patient_column")
-        if unknown := (rows.patient == "").sum():
-            notes.append(
-                f"With no patient, and each counted as its own: {plural(unknown, 'image')}."
-            )
-    else:
-        notes.append("The table names no patients, so each image counts as its own patient.")
-    pixels = cache.of_files(
-        [path.parent / Path(image).expanduser() for image in rows.path],
-        [f"{path.name}, row {row}: {image}" for row, image in rows.path.items()],
-    )
-    manifest = Manifest.of(f"{path.absolute().parent.name}/{path.name}", rows, pixels, tuple(notes))
-    return replace(manifest, multi_label=multi_label)
-
-
-def read_cells(path: Path, known_header: str) -> pd.DataFrame:
-    """Every cell as stripped text, by row number, below the first row with `known_header`."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path.name} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-    delimiter, start = _find_header(text, known_header, path)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        header, *records = [[cell.strip() for cell in record] for record in reader][start:]
-    except csv.Error as error:
-        raise InputError(f"{path.name}, line {reader.line_num}: {error}.") from None
-    width = len(header)
-    rows = {}
-    for row, cells in enumerate(records, start + 2):
-        if any(cells[width:]):
-            raise InputError(
-                f"{path.name}, row {row}: more cells than headers. "
-                f"Put quotes around a value that contains {delimiter!r}."
-            )
-        if any(cells):
-            rows[row] = (cells + [""] * width)[:width]
-    return pd.DataFrame(list(rows.values()), list(rows), header, dtype=str)
-
-
-def _find_header(text: str, known_header: str, path: Path) -> tuple[str, int]:
-    """The delimiter and the number of rows above the header."""
-    lines = text.split("\n", 50)[:50]
-    for start, line in enumerate(lines):
-        for delimiter in ",;\t|":
-            if _plain(known_header) in map(_plain, line.split(delimiter)) and delimiter in line:
-                return delimiter, start
-    raise InputError(
-        f"{path.name} has no header row with a {known_header!r} column and others beside it. "
-        f"It starts with: {lines[0][:100]!r}"
+    rows["origin"] = f"{path.name}, row " + rows.index.astype(str) + ": " + rows.path
+    name = f"{path.absolute().parent.name}/{path.name}"
+    return replace(
+        Manifest.of_files(name, path.parent, rows, cache, notes), multi_label=multi_label
     )
 
 
-def _plain(header: str) -> str:
-    return re.sub(r'[\s_"-]', "", header).casefold()
-
-
-def column(table: pd.DataFrame, name: str, path: Path, parameter: str = "") -> pd.Series:
-    """Headers match whatever their case and spacing. `parameter` can name another."""
-    found = table.loc[:, [_plain(header) == _plain(name) for header in table.columns]]
-    if found.shape[1] > 1:
-        raise InputError(f"{path.name} has {found.shape[1]} columns named {name!r}. Keep one.")
-    if found.shape[1] == 0:
-        raise InputError(
-            f"{path.name} has no column {name!r}. Its columns are {listing(list(table), 30)}."
-            + (f" Name the right one with {parameter}." if parameter else "")
-        )
-    return found.iloc[:, 0].str.normalize("NFC") if parameter else found.iloc[:, 0]
+def joined_flags(table: pd.DataFrame, headers: Sequence[str], path: Path) -> pd.Series:
+    """Columns of 1, 0 and -1 (uncertain) as one label for each row."""
+    labels = pd.Series("", table.index, str)
+    for name in sorted(headers):
+        values = column(table, name, path)
+        text = values.str.casefold().replace(FLAG_WORDS).str.replace(",", ".")
+        words = {0: "", 1: name + LABEL_SEPARATOR, -1: UNCERTAIN + name + LABEL_SEPARATOR}
+        if (parts := pd.to_numeric(text, errors="coerce").map(words)).isna().any():
+            row = parts.index[parts.isna()][0]
+            raise InputError(f"{path.name}, row {row}: {name} is {values[row]!r}, not 1, 0 or -1.")
+        labels += parts.astype(str)
+    return labels.str.removesuffix(LABEL_SEPARATOR)
 
 
 def _labels(
@@ -145,8 +97,7 @@ def _labels(
 ) -> tuple[pd.Series, bool]:
     """Each row's label, and whether labels join several classes."""
     if isinstance(header, tuple) and len(header) > 1:
-        flags = pd.DataFrame({name: _flags(column(table, name, path), path) for name in header})
-        return flags.apply(lambda row: LABEL_SEPARATOR.join(sorted(row.index[row])), axis=1), True
+        return joined_flags(table, header, path), True
     values = column(table, header if isinstance(header, str) else header[0], path, "label_column")
     values = _filled(values, "label", path).rename("label")
     if single or not values.str.contains(LABEL_SEPARATOR, regex=False).any():
@@ -155,15 +106,6 @@ def _labels(
     parts = values.str.split(LABEL_SEPARATOR).explode().str.strip()
     _refuse_two_spellings(parts, path)
     return parts.groupby(level=0).agg(lambda p: LABEL_SEPARATOR.join(sorted(set(p) - {""}))), True
-
-
-def _flags(values: pd.Series, path: Path) -> pd.Series:
-    text = values.str.casefold().replace(FLAG_WORDS).str.replace(",", ".")
-    flags = pd.to_numeric(text, errors="coerce").map({0: False, 1: True})
-    if flags.isna().any():
-        row = flags.index[flags.isna()][0]
-        raise InputError(f"{path.name}, row {row}: {values.name} is {values[row]!r}, not 0 or 1.")
-    return flags.astype(bool)
 
 
 def _filled(values: pd.Series, name: str, path: Path) -> pd.Series:

@@ -44,9 +44,16 @@ def thinned(manifest: Manifest, split: str, most: int | None) -> np.ndarray:
     """About `most` rows, in each cell's proportion. They are the same for every seed, so that a
     frozen backbone's features are too.
     """
+    rows = manifest.split_rows[split]
+    if most is None or len(rows) <= most:
+        return rows
+    if manifest.volumes is not None and split != "train":
+        # A score needs whole volumes, so choose among their first slices.
+        firsts = manifest.scored(rows)
+        one_each = manifest.with_rows(manifest.rows.loc[firsts].assign(volume=np.uint64(0)))
+        chosen = firsts[thinned(one_each, split, max(2, most * len(firsts) // len(rows)))]
+        return rows[np.isin(manifest.volumes[rows], manifest.volumes[chosen])]
     counts = manifest.counts[split]
-    if most is None or counts.sum() <= most:
-        return manifest.split_rows[split]
     ends = np.round(counts.cumsum() * most / counts.sum())
     quota = np.diff(ends, prepend=0).reshape(counts.shape)
     if not manifest.multi_label:

@@ -59,7 +59,8 @@ def load_model(folder: Path, device: torch.device) -> SavedModel:
         about, classes = config["medlib"], config["label_names"]
         if about["format_version"] > FORMAT_VERSION:
             raise InputError("it was saved by a newer medlib")
-        preprocessing = Preprocessing(**about["preprocessing"])
+        views = about["preprocessing"].get("views")
+        preprocessing = Preprocessing(**about["preprocessing"] | {"views": views and tuple(views)})
         folders = [folder, folder / SECOND][: len(about["backbones"])]
         backbones = tuple(Backbone(sha256(f / WEIGHTS), f.name, f) for f in folders)
         side = preprocessing.input_size

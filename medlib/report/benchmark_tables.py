@@ -139,6 +139,6 @@ def _table_number(task: Task) -> int:
     values = _published_values()
     if len(listed := values.table[(values.column == task.name) & (values.table <= 3)]):
         return int(listed.iloc[0])
-    if task.metric == "auroc":
+    if task.manifest.modality == "X-ray" or task.metric == "auroc":
         return 2
     return 1 if np.load(task.manifest.pixels, mmap_mode="r").shape[-1] == 3 else 3

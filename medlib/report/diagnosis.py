@@ -7,14 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 
 from medlib import metrics
 from medlib.data.manifest import LABEL_SEPARATOR
 from medlib.report import bootstrap
 from medlib.report.grids import heat_map
 from medlib.report.results import Table, with_interval
-from medlib.report.style import GUIDE, SERIES_COLOURS, Plot, panels, short, styled
+from medlib.report.style import GUIDE, SERIES_COLOURS, Plot, panels, picture, short, styled
 from medlib.report.task_results import Outcome, TaskResults
 
 CALIBRATION_BINS, ERRORS_SHOWN = 10, 12
@@ -65,7 +64,7 @@ def model_inputs(title: str, views: np.ndarray, labels: list[str]) -> Plot:
     """`views` is (as scored and then augmented, images, side, side, channels) in [0, 1]."""
     figure, axes = panels(title, len(views), len(labels), min(1.6, 6.8 / len(labels)))
     for (view, image), axis in np.ndenumerate(axes):
-        _picture(axis, views[view, image].clip(0, 1))
+        picture(axis, views[view, image].clip(0, 1))
         axis.set_title(short(labels[image], 16) * (view == 0), size=8)
         axis.set_ylabel(("in training" if view else "as scored") * (image == 0), size=8)
     return Plot(
@@ -81,7 +80,8 @@ def confusion(best: Outcome) -> Plot:
     classes, (calls, truth) = _classes(best), metrics.decisions(best.logits, best.targets)
     if best.targets.ndim == 2:
         across: tuple[str, ...] = "found", "missed", "false alarm", "rightly absent"
-        sides = calls & truth, ~calls & truth, calls & ~truth, ~calls & ~truth
+        absent = best.targets == 0
+        sides = calls & truth, ~calls & truth, calls & absent, ~calls & absent
         counts = np.column_stack([side.sum(axis=0) for side in sides])
     else:
         across, counts = classes, truth.T.astype(int) @ calls
@@ -115,7 +115,8 @@ def calibration_bins(logits: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
     calls, truth = metrics.decisions(logits, targets)
     chances = metrics.probabilities(logits, targets.ndim == 2)
     if targets.ndim == 2:
-        confidence, right = np.maximum(chances, 1 - chances).ravel(), (calls == truth).ravel()
+        known = targets >= 0
+        confidence, right = np.maximum(chances, 1 - chances)[known], (calls == truth)[known]
     else:
         confidence, right = chances[calls], truth[calls]
     bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
@@ -128,7 +129,7 @@ def errors(best: Outcome) -> pd.DataFrame:
     manifest, classes = best.entry.task.manifest, np.array(_classes(best))
     calls, truth = metrics.decisions(best.logits, best.targets)
     chances = metrics.probabilities(best.logits, manifest.multi_label)
-    wrong = calls != truth if manifest.multi_label else calls & ~truth
+    wrong = (calls != truth) & (best.targets >= 0) if manifest.multi_label else calls & ~truth
     table = manifest.rows.loc[best.entry.scored, ["path", "position", "label"]].assign(
         predicted=[LABEL_SEPARATOR.join(classes[row]) for row in calls],
         confidence=(np.where(calls, chances, 1 - chances) * wrong).max(axis=1),
@@ -145,7 +146,7 @@ def worst_errors(best: Outcome) -> Plot | None:
     pixels = np.load(best.entry.task.manifest.pixels, mmap_mode="r")
     figure, axes = panels(_title(best), (len(worst) + 5) // 6, 6, 1.55)
     for axis, row in zip(axes.flat, worst.itertuples(), strict=False):
-        _picture(axis, pixels[row.position] / 255)
+        picture(axis, pixels[row.position] / 255)
         truth, call = (short(name or "none", 14) for name in (row.label, row.predicted))
         axis.set_title(f"is {truth}\nsaid {call}\n{row.confidence:.0%} sure", size=7)
     for axis in axes.flat[len(worst) :]:
@@ -174,12 +175,15 @@ def by_domain(best: Outcome) -> Table | None:
 @of_best
 def operating_point(best: Outcome, positive: str | None = None) -> Table | None:
     """For two classes: the threshold with the best sensitivity plus specificity on validation."""
-    classes, validation = _classes(best), best.run.selection.validation.examples().targets
+    classes, examples = _classes(best), best.run.selection.validation.examples()
+    validation = examples.targets[examples.scored()]
     if len(classes) != 2 or validation.ndim == 2 or len(set(validation)) < 2:
         return None
     healthy = [bool(re.match(NEGATIVE_NAME, name.casefold())) for name in classes]
     k = classes.index(positive) if positive else int(healthy != [False, True])
-    evidence = metrics.log_odds(best.store.logits(best.run.key, "validation"), False)[:, k]
+    evidence = metrics.log_odds(best.store.logits(best.run.key, "validation"), False)[
+        examples.scored(), k
+    ]
     chosen, rows = best_threshold(evidence, validation == k), []
     tested, sick, weights = (
         metrics.log_odds(best.logits, False)[:, k],
@@ -218,12 +222,6 @@ def best_threshold(evidence: np.ndarray, positive: np.ndarray) -> float:
 def _weights(best: Outcome) -> np.ndarray:
     units = best.entry.task.manifest.units[best.entry.scored]
     return bootstrap.image_weights(units, np.zeros(len(units)))
-
-
-def _picture(axis: Axes, image: np.ndarray) -> None:
-    axis.imshow(np.broadcast_to(image, (*image.shape[:2], 3)))
-    axis.set(xticks=[], yticks=[])
-    axis.spines[:].set_visible(False)
 
 
 def _classes(best: Outcome) -> tuple[str, ...]:

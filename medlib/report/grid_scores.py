@@ -71,13 +71,13 @@ class _Scorer:
     def __init__(self, plan: Plan, store: Store, records: dict[str, Record]) -> None:
         self.plan, self.store, self.records = plan, store, records
         self.manifest = manifest = plan.design.manifest
-        test = manifest.split_rows["test"]
+        test = manifest.scored(manifest.split_rows["test"])
         test = test[np.argsort(manifest.cells[test], kind="stable")]
         self.image_count = len(test)
         self.column_of_row = np.zeros(len(manifest.rows), np.int64)
         self.column_of_row[test] = np.arange(len(test))
         self.image_weights = bootstrap.image_weights(manifest.units[test], manifest.cells[test])
-        self.sizes = manifest.counts["test"].ravel()
+        self.sizes = np.bincount(manifest.cells[test], minlength=np.prod(manifest.shape))
         ends = self.sizes.cumsum()
         self.spans = [slice(end - size, end) for end, size in zip(ends, self.sizes, strict=True)]
 
@@ -93,6 +93,7 @@ class _Scorer:
             [np.ones(len(self.held), bool), *(view_of_held == n for n in names)]
         )
         self.layout = cache(self._layout)
+        self.scored = cache(lambda test: test.examples().scored())
         self.hits = lru_cache(maxsize=256)(self._hits)
 
     def score(
@@ -156,13 +157,13 @@ class _Scorer:
 
     def _layout(self, test: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The columns and targets of a run's test images, and the cells that they fill."""
-        rows = test.indices()
+        rows = self.manifest.scored(test.indices())
         cells = np.unique(self.manifest.cells[rows])
         return self.column_of_row[rows], self.manifest.targets[rows], cells
 
     def _hits(self, key: str, test: Rows) -> np.ndarray:
         _, targets, _ = self.layout(test)
-        return self.store.predicted(key) == targets
+        return self.store.predicted(key)[self.scored(test)] == targets
 
 
 def _normalised(members: np.ndarray, axis: int) -> np.ndarray:

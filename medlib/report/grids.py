@@ -27,7 +27,9 @@ def counts(manifest: Manifest) -> Plot:
 def class_counts(manifest: Manifest) -> Plot:
     """Each class's images in each split, for a dataset that need have no domains."""
     targets = manifest.targets
-    truth = targets if manifest.multi_label else np.eye(len(manifest.classes), dtype=bool)[targets]
+    truth = (
+        targets == 1 if manifest.multi_label else np.eye(len(manifest.classes), dtype=bool)[targets]
+    )
     grid = np.column_stack([truth[manifest.split_rows[split]].sum(axis=0) for split in SPLITS])
     figure, [[axis]] = panels(manifest.name, 1, 1, 0.25 * len(grid), width=4.5)
     heat_map(axis, grid, manifest.classes, SPLITS, grid.max())

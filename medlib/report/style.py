@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from medlib.data.grid import POOLED, SPECIALIZED, UPSAMPLED
@@ -81,6 +82,12 @@ def panels(
     figure = Figure(figsize=(width, 0.7 + rows * height))
     figure.suptitle(textwrap.fill(title, int(15 * width)), x=0.01, ha="left", size=8, color="0.35")
     return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def picture(axis: Axes, image: np.ndarray) -> None:
+    axis.imshow(np.broadcast_to(image, (*image.shape[:2], 3)))
+    axis.set(xticks=[], yticks=[])
+    axis.spines[:].set_visible(False)
 
 
 def level_style(level: float) -> dict[str, Any]:

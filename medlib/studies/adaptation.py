@@ -1,5 +1,6 @@
 """Ways to adapt a pretrained ViT, compared on tasks with fixed splits."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,10 +11,10 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import pandas as pd
 
+from medlib.data import catalogue
 from medlib.data.manifest import SPLITS, Manifest
 from medlib.data.pixels import PixelCache
-from medlib.data.sources import Source, open_dataset
-from medlib.data.splits import complete_splits, handle_leaks, note_missing_classes
+from medlib.data.sources import Source, datasets_in, open_dataset
 from medlib.data.table import Columns
 from medlib.data.tasks import Entry, Task
 from medlib.errors import InputError, listing, plural, suggest
@@ -65,6 +66,11 @@ class AdaptationStudy(Study[Checked, TaskResults]):
     )
     takes_several_tasks: ClassVar[bool] = True
 
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**given)
+        self._vits: dict[str, Backbone] = {}
+        self._folder_notes: list[str] = []
+
     @abstractmethod
     def make_entries(self, task: Task) -> list[Entry]: ...
 
@@ -74,45 +80,66 @@ class AdaptationStudy(Study[Checked, TaskResults]):
             "folder, a folder with a subfolder for each class, or a table of images."
         )
 
-    def arrange(self, manifest: Manifest) -> Manifest:
-        manifest = handle_leaks(complete_splits(manifest), self.parameters.leaks == "drop")
-        return note_missing_classes(manifest)
-
     @cached_property
     def tasks(self) -> list[Task]:
-        chosen, cache = self.parameters, PixelCache(self.store, self.preprocessing)
-        paths: Sequence[Path | None] = chosen.data or [None]
-        if len(paths) > 1 and not self.takes_several_tasks:
-            raise InputError(f"data: {self.name} takes one dataset.")
-        labels = chosen.label_column
-        columns = Columns(
-            tuple(labels) if isinstance(labels, list) else labels,
-            chosen.domain_column,
-            chosen.patient_column,
-            for_grid=False,
-        )
-        manifests = [open_dataset(Source(path, columns), cache, self.own_dataset) for path in paths]
+        chosen = self.parameters
+        manifests = [m for path in chosen.data or [None] for m in self._read(path)]  # type: ignore[list-item]
         names = [manifest.name for manifest in manifests]
+        if len(names) > 1 and not self.takes_several_tasks:
+            raise InputError(f"data: {self.name} takes one dataset.")
         if len(set(names)) < len(names):
             raise InputError(f"data: two of these datasets have one name: {listing(names)}.")
-        metrics = (
+        named = (
             chosen.metric
             if isinstance(chosen.metric, dict)
             else dict.fromkeys(names, chosen.metric)
         )
-        if unknown := [name for name in metrics if name not in names]:
+        if unknown := [name for name in named if name not in names]:
             raise InputError(
                 f"metric: there is no task {unknown[0]!r}. {suggest(unknown[0], names)}"
             )
-        usual = "balanced_accuracy" if chosen.class_weights else "accuracy"
-        return [
-            Task(
-                m.name,
-                self.arrange(m),
-                metrics.get(m.name) or ("auroc" if m.multi_label else usual),
-            )
-            for m in manifests
+
+        def metric(manifest: Manifest) -> str:
+            if manifest.multi_label or manifest.modality == "X-ray":
+                return "auroc"
+            return "balanced_accuracy" if chosen.class_weights else "accuracy"
+
+        return [Task(m.name, m, named.get(m.name) or metric(m)) for m in manifests]
+
+    def _read(self, path: Path | None) -> list[Manifest]:
+        """A dataset, or every usable one in a folder of them."""
+        chosen, labels = self.parameters, self.parameters.label_column
+        headers = chosen.domain_column, chosen.patient_column
+        columns = Columns(
+            tuple(labels) if isinstance(labels, list) else labels, *headers, for_grid=False
+        )
+
+        def read(place: Path | None) -> Manifest:
+            cache = PixelCache(self.store, self.preprocessing)
+            return self.settle(open_dataset(Source(place, columns), cache, self.own_dataset))
+
+        known, others = datasets_in(path) if path and self.takes_several_tasks else ([], [])
+        if not known:
+            return [read(path)]
+        manifests, unusable = [], []
+        for place in known:
+            try:
+                manifests.append(read(place))
+            except InputError as error:
+                reason = " ".join(str(error).splitlines()[:2]).replace(f"{path}{os.sep}", "")
+                unusable.append(f"{place.name} is there but cannot be used. {reason}")
+        if not manifests:
+            raise InputError("\n".join(unusable))
+        absent = [name for name in catalogue.datasets() if name not in {m.name for m in manifests}]
+        self._folder_notes += unusable + [
+            f"{what}: {listing(names, 30)}."
+            for what, names in {
+                "Absent, so not run": absent,
+                "Not a published dataset that medlib knows, so run only if named in data": others,
+            }.items()
+            if names
         ]
+        return manifests
 
     @property
     def manifests(self) -> list[Manifest]:
@@ -179,8 +206,8 @@ class AdaptationStudy(Study[Checked, TaskResults]):
         if facts.second == "side":
             networks.append(self._side_network)
         model = ModelSpec(tuple(networks), method, tuple(sorted(options.items())))
-        recipe = replace(
-            self.base_recipe,
+        recipe = self.recipe_for(
+            task.manifest,
             augmentation=Augmentation(flip=self._flips(task)) if chosen.augment else None,
             cached_views=(CACHED_VIEWS if chosen.augment else 1) if facts.cached else None,
             class_weights=chosen.class_weights,
@@ -196,7 +223,12 @@ class AdaptationStudy(Study[Checked, TaskResults]):
             for seed in chosen.seeds
         }
         columns = {"backbone": name, "method": method, **axes}
-        return Entry(task, columns, runs, rows.test.indices() if scored is None else scored)
+        return Entry(
+            task,
+            columns,
+            runs,
+            task.manifest.scored(rows.test.indices() if scored is None else scored),
+        )
 
     @property
     def title(self) -> str:
@@ -209,7 +241,7 @@ class AdaptationStudy(Study[Checked, TaskResults]):
 
     def plan_notes(self) -> list[str]:
         methods = list(dict.fromkeys(str(entry.columns["method"]) for entry in self.entries))
-        notes = [f"Methods: {listing(methods, 20)}."]
+        notes = [*self._folder_notes, f"Methods: {listing(methods, 20)}."]
         if "lspt" in methods:
             notes.append("lspt is a reconstruction from descriptions, not its authors' code.")
         for task in self.tasks:
@@ -253,10 +285,6 @@ class AdaptationStudy(Study[Checked, TaskResults]):
             return self.parameters.flips
         names = " ".join(task.manifest.classes).casefold()
         return "left" not in names and "right" not in names
-
-    @cached_property
-    def _vits(self) -> dict[str, Backbone]:
-        return {}
 
     @cached_property
     def _side_network(self) -> Backbone:

@@ -1,7 +1,6 @@
 """Pooled against specialised models on a class × domain grid."""
 
 from abc import abstractmethod
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -22,7 +21,6 @@ from medlib.data.grid import (
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.sources import Source, open_dataset
-from medlib.data.splits import complete_splits, handle_leaks, note_missing_classes
 from medlib.data.table import Columns
 from medlib.errors import InputError, RunError, listing, plural, suggest
 from medlib.models.backbones import find_backbone
@@ -133,22 +131,22 @@ class GridStudy(Study[Checked, GridResults]):
         if len(manifest.domains) < 2:
             raise InputError(
                 f"{manifest.name} has one domain only, {manifest.domains[0]!r}. "
-                "Pooling needs two or more."
+                "Pooling needs two or more: a domain column, or several views of volumes."
             )
-        manifest = handle_leaks(complete_splits(manifest), self.parameters.leaks == "drop")
+        manifest = self.settle(manifest)
         if np.count_nonzero(manifest.counts["train"].sum(axis=1)) < 2:
             raise InputError(
                 f"{manifest.name} is left with one class only, or none, to train on. "
                 + " ".join(manifest.notes)
             )
-        return self.arrange(note_missing_classes(manifest))
+        return self.arrange(manifest)
 
     @cached_property
     def plan(self) -> Plan:
         design = self.make_design()
         model = ModelSpec((find_backbone(self.parameters.backbone),))
         rates = self.parameters.learning_rates or [self.recipe.learning_rate]
-        recipes = [replace(self.base_recipe, learning_rate=rate) for rate in rates]
+        recipes = [self.recipe_for(design.manifest, learning_rate=rate) for rate in rates]
         plan = make_plan(design, model, recipes)
         if not plan.runs:
             cause = "too few training images" if plan.too_small else "no test image in a held cell"

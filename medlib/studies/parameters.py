@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from medlib.data.grid import MODELS
+from medlib.data.volumes import VIEWS, WINDOWS
 from medlib.errors import InputError, suggest
 from medlib.metrics import METRICS
 from medlib.models.methods import METHODS
@@ -132,6 +133,9 @@ class Parameters(BaseModel):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     workers: Annotated[Count, Field(le=1024)] | None = None
     leaks: Annotated[str, one_of("drop", "keep")] = "drop"
+    window: Annotated[str, one_of(*WINDOWS)] | None = None
+    views: Ascending[Annotated[str, one_of(*VIEWS)]] | None = None
+    slices: Annotated[Count, Field(le=1000)] | None = None
     dry_run: bool = False
 
     @classmethod

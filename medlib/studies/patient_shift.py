@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from medlib.data.audit import Audit
 from medlib.data.cohort import Cohort
 from medlib.data.manifest import Manifest
 from medlib.data.tasks import Entry, Task
@@ -39,14 +40,18 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
         laptop={"prompt_lengths": [5, 80], "max_train_images": 640},
     )
 
-    def arrange(self, manifest: Manifest) -> Manifest:
+    def settle(self, manifest: Manifest) -> Manifest:
         """The study makes its own splits, and shares patients between them on purpose."""
-        unused = (manifest.rows.patient == "") | manifest.rows.duplicated("digest")
+        if manifest.volumes is not None:
+            raise InputError(
+                "patient_shift takes plain images, since it splits each patient's own."
+            )
+        unused = (manifest.rows.patient == "") | manifest.rows.duplicated("twin")
         note = (
             "Any given split is ignored. A seen patient's test images are never trained on. "
             f"Images left out as a copy of another or for want of a patient: {unused.sum():,}."
         )
-        return replace(manifest, notes=(*manifest.notes, note))
+        return replace(manifest, notes=(*manifest.notes, *Audit(manifest).findings(), note))
 
     def make_entries(self, task: Task) -> list[Entry]:
         chosen, cohort = self.parameters, self._cohort(task.manifest)
@@ -112,7 +117,7 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
         return super().plan_notes() + [note] * bool(short)
 
     def _cohort(self, manifest: Manifest) -> Cohort:
-        patients = manifest.rows.drop_duplicates("digest").patient
+        patients = manifest.rows.drop_duplicates("twin").patient
         known = patients[patients != ""].nunique()
         size = self.parameters.patients or min(known, PAPER_PATIENTS)
         if not FEWEST_PATIENTS <= size <= known:

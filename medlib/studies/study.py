@@ -10,7 +10,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 import pandas as pd
 
 import medlib
+from medlib.data.audit import Audit
 from medlib.data.manifest import Manifest
+from medlib.data.splits import settle_splits
 from medlib.errors import InputError, RunError, listing, plural
 from medlib.report import tables
 from medlib.report.results import Results
@@ -67,14 +69,30 @@ class Study(ABC, Generic[Checked, Found]):
         }
         preset = self.presets.get(str(given.get("preset")), self.presets["quick"])
         self.parameters = chosen = self.parameter_type.check(defaults | preset | given)
-        self.preprocessing = replace(self.recipe.preprocessing, image_size=chosen.image_size)
+        self.preprocessing = replace(
+            self.recipe.preprocessing,
+            image_size=chosen.image_size,
+            window=chosen.window,
+            views=tuple(chosen.views) if chosen.views else None,
+            slices=chosen.slices,
+        )
         self.base_recipe = replace(
             self.recipe,
-            preprocessing=self.preprocessing,
             batch_size=chosen.batch_size,
             epochs=chosen.epochs,
         )
         self.store = Store(chosen.store)
+        self.audits: list[Audit] = []
+
+    def settle(self, manifest: Manifest) -> Manifest:
+        """Make the missing splits, audit them, and drop the leaks unless they are to be kept."""
+        manifest, audit = settle_splits(manifest, self.parameters.leaks == "drop")
+        self.audits.append(audit)
+        return manifest
+
+    def recipe_for(self, manifest: Manifest, **changes: Any) -> Recipe:
+        """A dataset may have chosen its own CT window, and a saved model has to know it."""
+        return replace(self.base_recipe, preprocessing=manifest.source.preprocessing, **changes)
 
     @property
     @abstractmethod

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from medlib import metrics
 from medlib.errors import RunError
 from medlib.models.networks import build
 from medlib.spec import SMALLEST_BATCH, Examples, Job
@@ -68,8 +69,9 @@ class Learner:
         inputs, targets = images.batch(rows, self.generator), images.targets[rows]
         logits = self.forward(inputs) if self.peak_bytes else self._forward_measured(inputs)
         if targets.ndim == 2:
+            certain = (targets >= 0).float()
             loss = functional.binary_cross_entropy_with_logits(
-                logits, targets.float(), pos_weight=self.class_weights
+                logits, targets.clamp(min=0).float(), certain, pos_weight=self.class_weights
             )
         else:
             loss = functional.cross_entropy(logits, targets, self.class_weights)
@@ -80,7 +82,7 @@ class Learner:
 
     @torch.no_grad()
     def predict(self, images: Images) -> np.ndarray:
-        """Logits (images, classes)."""
+        """Logits (images, classes). A slice gets its volume's."""
         if not len(images):
             return np.empty((0, len(self.job.classes)), np.float32)
         self.model.eval()
@@ -88,7 +90,8 @@ class Learner:
         logits = torch.cat([self.forward(images.batch(rows)) for rows in batches])
         if not logits.isfinite().all():
             raise RunError("diverged: its outputs are not finite. Try a lower learning rate.")
-        return logits.cpu().numpy()
+        values, volumes = logits.cpu().numpy(), images.examples.volumes
+        return values if volumes is None else metrics.by_volume(values, volumes)
 
     def _forward_measured(self, inputs: Tensor) -> Tensor:
         """Count the tensors alive at a step's peak: weights, activations, gradients and moments."""

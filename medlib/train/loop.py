@@ -35,13 +35,14 @@ def train(
     training, validation = learner.inputs(job.train, training=True), learner.inputs(job.validation)
     checkpoint = Checkpoint(store.checkpoint(job.key) if store else None, learner)
     progress = checkpoint.resume()
+    scored = job.validation.scored()
     start -= progress.seconds
     advance(len(progress.history) * len(training))
 
     for epoch in range(len(progress.history), job.recipe.epochs):
         loss = learner.train_epoch(training, epoch, advance)
-        logits = learner.predict(validation)
-        score = metrics.score(job.recipe.validation_metric, logits, job.validation.targets)
+        logits = learner.predict(validation)[scored]
+        score = metrics.score(job.recipe.validation_metric, logits, job.validation.targets[scored])
         earlier = (past["validation_score"] or 0 for past in progress.history)
         if score is None or score > max(earlier, default=-1):
             progress.kept_epoch = epoch + 1

@@ -1,0 +1,146 @@
+"""Find images that are copies of each other, even resized, recompressed or mirrored.
+
+Two images are twins when their 32 px grey thumbnails correlate after a band-pass, which keeps
+structure and drops both the overall outline and the noise. In the cosine basis that filter is a
+weight for each coefficient, and a mirror is a change of signs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from filelock import FileLock
+from PIL import Image
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from medlib.data.decode import BILINEAR, THUMBNAIL_SIDE
+from medlib.data.pixels import Pixels
+from medlib.store import publishing
+
+TWIN, NEIGHBOUR = 0.995, 0.9
+BLURS, FREQUENCIES = (1, 2), 18
+# Images are sorted by a random hash of their looks, and compared within blocks. Twins rarely
+# fall apart in every one of the orders, and the time grows with the images, not their pairs.
+BLOCK, ORDERS = 256, 12
+CHUNK, MOST_NEIGHBOURS = 8192, 5
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+@dataclass(frozen=True)
+class Twins:
+    """`group` has one number for all copies of an image. `neighbours` (pairs, 2) are only alike."""
+
+    group: np.ndarray
+    neighbours: np.ndarray
+    blank: np.ndarray
+
+
+def twins_of(pixels: Pixels) -> Twins:
+    """Found once, and kept beside the pixels."""
+    path = pixels.path.with_suffix(f".twins-{TWIN}-{NEIGHBOUR}")
+    with FileLock(f"{path}.lock"):
+        if pixels.problems or not path.exists():
+            twins = find_twins([pixels])
+            with publishing(path) as partial, partial.open("wb") as file:
+                np.savez(file, **vars(twins))
+        with np.load(path) as arrays:
+            return Twins(**arrays)
+
+
+def find_twins(datasets: Sequence[Pixels]) -> Twins:
+    """Images are numbered through the datasets in turn."""
+    digests = np.concatenate([pixels.index["digest"][:, 0] for pixels in datasets])
+    _, firsts, copy_of = np.unique(digests, return_index=True, return_inverse=True)
+    features, blank = _features([pixels.thumbnails() for pixels in datasets], len(digests))
+    # In order of digest, so that the order of files changes nothing.
+    searched = firsts[~blank[firsts]]
+    group, neighbours = firsts[copy_of], np.empty(0, np.int64)
+    typical = features[searched[:CHUNK], : features.shape[1] // 2].sum(axis=0, dtype=np.float32)
+    # In a small dataset the average image is too close to each one to tell what is common.
+    typical *= (len(searched) > BLOCK) / max(np.linalg.norm(typical), 1e-6)
+    for order in _orders(features, searched):
+        blocks = [order[at : at + BLOCK] for at in range(0, len(order), BLOCK)]
+        twins, alike = zip(*(_pairs(features, block, typical) for block in blocks), strict=True)
+        group = _joined(group, np.concatenate(twins))
+        # A pair is one number, so that repeats from other orders fall away.
+        neighbours = np.union1d(neighbours, np.sort(np.concatenate(alike)) @ [len(digests), 1])
+    pairs = np.column_stack([neighbours // len(digests), neighbours % len(digests)])
+    return Twins(group, pairs[group[pairs[:, 0]] != group[pairs[:, 1]]], blank)
+
+
+def _features(arrays: Sequence[np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Unit vectors, with the coefficients that a mirror keeps first; and which images are blank."""
+    features, blank = np.empty((count, FREQUENCIES**2), np.float16), np.empty(count, bool)
+    squares = (np.pi * np.arange(FREQUENCIES) / THUMBNAIL_SIDE) ** 2
+    fine, coarse = (np.exp(-(squares[:, None] + squares) * blur**2 / 2) for blur in BLURS)
+    even_first = np.r_[0:FREQUENCIES:2, 1:FREQUENCIES:2]
+    at = 0
+    for array in arrays:
+        basis, step = _cosines(array.shape[1]), max(1, 2**22 // array[0].size)
+        for start in range(0, len(array), step):
+            images = array[start : start + step].astype(np.float32)
+            grey = images @ LUMA if images.shape[-1] == 3 else images[..., 0]
+            # (images, horizontal frequency, vertical frequency)
+            vectors = ((basis @ grey @ basis.T).mT * (fine - coarse))[:, even_first]
+            vectors = vectors.reshape(len(grey), -1)
+            lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+            features[at : at + len(grey)] = vectors / np.maximum(lengths, 1e-6)
+            blank[at : at + len(grey)] = np.ptp(grey, axis=(1, 2)) < 1
+            at += len(grey)
+    return features, blank
+
+
+@cache
+def _cosines(side: int) -> np.ndarray:
+    """(frequencies, side): resizes to a thumbnail as Pillow does, then takes the transform."""
+    resize = Image.fromarray(np.eye(side, dtype=np.float32)).resize(
+        (side, THUMBNAIL_SIDE), BILINEAR
+    )
+    angles = np.outer(np.arange(FREQUENCIES), np.arange(THUMBNAIL_SIDE) + 0.5) * np.pi
+    cosines = np.cos(angles / THUMBNAIL_SIDE)
+    cosines[0] /= 2**0.5
+    return (cosines @ np.asarray(resize)).astype(np.float32)
+
+
+def _orders(features: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+    """The rows sorted by hashes of their coefficients' sizes, which a mirror does not change."""
+    if len(rows) <= BLOCK:
+        return [rows] if len(rows) else []
+    planes = np.random.default_rng(0).standard_normal((features.shape[1], ORDERS * 32), np.float32)
+    centre = np.abs(features[rows[:CHUNK]]).mean(axis=0, dtype=np.float32)
+    hashes = np.concatenate(
+        [
+            np.packbits((np.abs(features[rows[at : at + CHUNK]]) - centre) @ planes > 0, axis=1)
+            for at in range(0, len(rows), CHUNK)
+        ]
+    ).view(">u4")
+    return [rows[np.argsort(column, kind="stable")] for column in hashes.T]
+
+
+def _pairs(
+    features: np.ndarray, rows: np.ndarray, typical: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Within a block: enough pairs to connect its twins, and its neighbours."""
+    kept, flipped = np.hsplit(features[rows].astype(np.float32), 2)
+    correlation = kept @ kept.T + np.abs(flipped @ flipped.T)
+    np.fill_diagonal(correlation, 0)
+    twins = correlation > TWIN
+    twinned = twins.any(axis=1)
+    partners = correlation[twinned].argmax(axis=1), twins[twinned].argmax(axis=1)
+    joins = np.column_stack([np.tile(rows[twinned], 2), rows[np.concatenate(partners)]])
+    # Any two retinas share their outline, so neighbours must share what is particular to them.
+    one, other = np.nonzero((correlation > NEIGHBOUR) & ~twins)
+    products = correlation[one, other]
+    shared = kept @ typical
+    own = 1 - shared**2
+    alike = products - shared[one] * shared[other] > NEIGHBOUR * np.sqrt(own[one] * own[other])
+    one, other = one[alike], other[alike]
+    few = np.bincount(one, minlength=len(rows)) <= MOST_NEIGHBOURS
+    return joins, rows[np.column_stack([one, other])[few[one] & few[other]]]
+
+
+def _joined(group: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    graph = coo_array((np.ones(len(pairs)), tuple(group[pairs].T)), shape=(len(group),) * 2)
+    return connected_components(graph, directed=False)[1][group]

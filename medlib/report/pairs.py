@@ -1,0 +1,31 @@
+"""Twins side by side, so that a reader can judge them."""
+
+import numpy as np
+import pandas as pd
+
+from medlib.data.audit import PAIRS_SHOWN, Audit
+from medlib.data.manifest import Manifest
+from medlib.report.style import Plot, panels, picture, short, styled
+
+
+def leaked_pairs(audit: Audit) -> Plot | None:
+    caption = "Training images, and below them their twins in validation or test."
+    return pairs((audit.manifest,) * 2, audit.pairs(), caption)
+
+
+@styled
+def pairs(
+    manifests: tuple[Manifest, ...], sides: tuple[pd.DataFrame, pd.DataFrame], caption: str
+) -> Plot | None:
+    if sides[0].empty:
+        return None
+    title = " above ".join(dict.fromkeys(manifest.name for manifest in manifests))
+    figure, axes = panels(title, 2, PAIRS_SHOWN, 1.05)
+    for row, manifest, side in zip(axes, manifests, sides, strict=True):
+        pixels = np.load(manifest.pixels, mmap_mode="r")
+        for axis, image in zip(row, side.itertuples(), strict=False):
+            picture(axis, pixels[image.position] / 255)
+            axis.set_title(f"{image.split}\n{short(image.label, 14)}".strip(), size=7)
+        for axis in row[len(side) :]:
+            axis.set_axis_off()
+    return Plot(figure, caption)
