@@ -103,9 +103,8 @@ def large_jpegs(scratch: Path) -> None:
     middle = time.perf_counter()
     read_class_folders(scratch / "images", PixelCache(Store(scratch / "store"), Preprocessing(224)))
     plain, ours = middle - start, time.perf_counter() - middle
-    print(
-        f"{len(images)} large JPEGs: ImageFolder {plain:.1f} s, medlib {ours:.1f} s, {plain / ours:.2f}x"
-    )
+    times = f"ImageFolder {plain:.1f} s, medlib {ours:.1f} s, {plain / ours:.2f}x"
+    print(f"{len(images)} large JPEGs: {times}")
 
 
 def beside_cleanvision(folder: Path, scratch: Path) -> None:

@@ -25,7 +25,10 @@ def images_under(folder: Path, recursive: bool = True) -> list[str]:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if path.is_dir() and is_shown(path.name))
+    if not folder.is_dir():
+        return []
+    with os.scandir(folder) as entries:
+        return sorted(Path(entry) for entry in entries if entry.is_dir() and is_shown(entry.name))
 
 
 def class_rows(root: Path, recursive: bool = True) -> pd.DataFrame:

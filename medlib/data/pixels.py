@@ -80,11 +80,11 @@ class PixelCache:
                 found = _write(path, sources())
                 with publishing(problems) as partial:
                     partial.write_text(json.dumps(found), encoding="utf-8")
-        found = json.loads(problems.read_text(encoding="utf-8"))
-        if found:
-            # A file may have been unreadable for a passing reason, so this is not to be reused.
-            problems.unlink(missing_ok=True)
-        return Pixels(path, np.fromfile(index, INDEX), self.preprocessing, dict(found))
+            found = json.loads(problems.read_text(encoding="utf-8"))
+            if found:
+                # A file may have been unreadable for a passing reason, so this is not reused.
+                problems.unlink()
+            return Pixels(path, np.fromfile(index, INDEX), self.preprocessing, dict(found))
 
 
 def decode_files(

@@ -39,9 +39,11 @@ class Twins:
 
 def twins_of(pixels: Pixels) -> Twins:
     """Found once, and kept beside the pixels."""
+    if pixels.problems:
+        return find_twins([pixels])
     path = pixels.path.with_suffix(f".twins-{TWIN}-{NEIGHBOUR}")
     with FileLock(f"{path}.lock"):
-        if pixels.problems or not path.exists():
+        if not path.exists():
             twins = find_twins([pixels])
             with publishing(path) as partial, partial.open("wb") as file:
                 np.savez(file, **vars(twins))

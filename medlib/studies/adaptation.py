@@ -126,6 +126,8 @@ class AdaptationStudy(Study[Checked, TaskResults]):
             try:
                 manifests.append(read(place))
             except InputError as error:
+                if len(known) == 1:
+                    raise
                 reason = " ".join(str(error).splitlines()[:2]).replace(f"{path}{os.sep}", "")
                 unusable.append(f"{place.name} is there but cannot be used. {reason}")
         if not manifests:

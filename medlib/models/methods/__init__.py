@@ -39,7 +39,7 @@ METHODS = {
     "bias": Method("subsets:Bias", (1e-3, 3e-3), in_place=True),
     "adapter": Method("adapters:Adapters", (1e-3, 3e-4), _ADAPTER),
     "vpt-shallow": Method("prompts:Shallow", (3e-3, 1e-3), {"length": 50}),
-    "vpt-deep": Method("prompts:Deep", (3e-3, 1e-3), {"length": 5}),
+    "vpt-deep": Method("prompts:Deep", (1e-3, 3e-3), {"length": 5}),
     "gapt": Method("prompts:Gated", (3e-3, 1e-3), {"length": 50}),
     "lspt": Method("prompts:LongTerm", (1e-3, 3e-3), _LSPT),
     "moe": Method("experts:MoE", (1e-3, 3e-4), _EXPERTS, second="medical"),
