@@ -10,8 +10,7 @@ book: install
 	mkdir -p book/runs
 	$(BIN)/papermill notebooks/your_grid.py book/runs/your_grid.ipynb --log-output --no-progress-bar
 	$(BIN)/python -m medlib.report.datasets > book/runs/datasets.md
-	$(BIN)/jupyter-book build book --config _config.yml -W -n --keep-going --all --quiet
-	@echo "Open book/_build/html/index.html"
+	$(BIN)/jupyter-book build book --config _config.yml --path-output book -W -n --keep-going --all --quiet
 
 test: install
 	$(BIN)/ruff check .

@@ -46,14 +46,17 @@ def _audit(arguments: argparse.Namespace) -> None:
     from medlib.data.sources import open_for_audit
     from medlib.data.table import Columns
 
+    usual = "organ", "view"
     headers = arguments.label_column, arguments.domain_column, arguments.patient_column
     audit = Audit(
-        open_for_audit(arguments.data, Columns(*headers, for_grid=False), arguments.store)
+        open_for_audit(arguments.data, Columns(*headers, usual, for_grid=False), arguments.store)
     )
     report, findings = audit.as_json(), audit.findings()
     manifests, twins = (audit.manifest,) * 2, audit.pairs()
     if arguments.other:
-        other = open_for_audit(arguments.other, Columns(for_grid=False), arguments.store)
+        other = open_for_audit(
+            arguments.other, Columns(usual=usual, for_grid=False), arguments.store
+        )
         manifests, twins = (audit.manifest, other), shared_images(audit.manifest, other)
         report["shared_images"] = sorted({*zip(*(side.path for side in twins), strict=True)})
         findings.append(f"{other.name} has {plural(len(twins[1]), 'image')} with a twin here.")

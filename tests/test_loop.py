@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import timm
 import torch
@@ -79,6 +80,17 @@ def test_last_batch_trains_unless_it_holds_one_image(make_job, monkeypatch, imag
     train(replace(job, train=first(job.train, images)))
 
     assert sizes == steps
+
+
+def test_pixels_larger_than_memory_train(make_job, tmp_path):
+    job, count = make_job(), 2 * psutil.virtual_memory().total // 28**2
+    # A sparse file, which takes no room on disk.
+    huge = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.uint8, (count, 28, 28, 1))
+    far = np.linspace(0, count - 1, len(job.train)).astype(int)
+    huge[far] = np.load(job.train.pixels)[job.train.positions]
+    moved = replace(job.train, pixels=tmp_path / "huge.npy", positions=far)
+
+    np.testing.assert_array_equal(train(replace(job, train=moved))[0], train(job)[0])
 
 
 def test_divergence_is_an_error_and_not_a_score(make_job):
