@@ -39,6 +39,7 @@ class Manifest:
     merged_classes: tuple[str, ...] = ()
     multi_label: bool = False
     modality: str = ""
+    generated: bool = False
     unreadable: dict[str, str] = field(default_factory=dict)
     neighbours: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
 

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
@@ -69,7 +70,10 @@ def generate(
 
     sources = [digits.images, handwritings.index.to_numpy(), *backgrounds]
     identity = [(part.shape, hashlib.sha256(part.tobytes()).hexdigest()) for part in sources]
-    return Manifest.of(name, rows, cache.of_arrays(identity, images), (note,))
+    notes = note, "Each handwriting is in one split, so only identical images count as twins."
+    return replace(
+        Manifest.of(name, rows, cache.of_arrays(identity, images), notes), generated=True
+    )
 
 
 def _split_handwritings(digits: Digits) -> pd.DataFrame:

@@ -49,7 +49,8 @@ def open_dataset(
     if len(np.unique(manifest.targets, axis=0)) < 2:
         found = f"one class only, {manifest.labels[0]!r}" if manifest.labels else "no images"
         raise InputError(f"{manifest.name} has {found}. A classifier needs two classes or more.")
-    return with_twins(manifest)
+    # A generator knows where each image came from, so any twin across splits is a look-alike.
+    return manifest if manifest.generated else with_twins(manifest)
 
 
 def open_for_audit(path: Path, columns: Columns, store: Path) -> Manifest:

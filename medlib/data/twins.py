@@ -14,6 +14,7 @@ from filelock import FileLock
 from PIL import Image
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from threadpoolctl import threadpool_limits
 
 from medlib.data.decode import BILINEAR, THUMBNAIL_SIDE
 from medlib.data.pixels import Pixels
@@ -25,6 +26,7 @@ BLURS, FREQUENCIES = (1, 2), 18
 # fall apart in every one of the orders, and the time grows with the images, not their pairs.
 BLOCK, ORDERS = 256, 12
 CHUNK, MOST_NEIGHBOURS = 8192, 5
+UNIT = 2**14  # features are kept as 16-bit fractions of this
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -51,6 +53,8 @@ def twins_of(pixels: Pixels) -> Twins:
             return Twins(**arrays)
 
 
+# The products are too small to share out, and idle threads would fight other work for the cores.
+@threadpool_limits.wrap(1, "blas")
 def find_twins(datasets: Sequence[Pixels]) -> Twins:
     """Images are numbered through the datasets in turn."""
     digests = np.concatenate([pixels.index["digest"][:, 0] for pixels in datasets])
@@ -61,7 +65,7 @@ def find_twins(datasets: Sequence[Pixels]) -> Twins:
     group, neighbours = firsts[copy_of], np.empty(0, np.int64)
     typical = features[searched[:CHUNK], : features.shape[1] // 2].sum(axis=0, dtype=np.float32)
     # In a small dataset the average image is too close to each one to tell what is common.
-    typical *= (len(searched) > BLOCK) / max(np.linalg.norm(typical), 1e-6)
+    typical *= (len(searched) > BLOCK) / (float(np.linalg.norm(typical)) or 1)
     for order in _orders(features, searched):
         blocks = [order[at : at + BLOCK] for at in range(0, len(order), BLOCK)]
         twins, alike = zip(*(_pairs(features, block, typical) for block in blocks), strict=True)
@@ -74,7 +78,7 @@ def find_twins(datasets: Sequence[Pixels]) -> Twins:
 
 def _features(arrays: Sequence[np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
     """Unit vectors, with the coefficients that a mirror keeps first; and which images are blank."""
-    features, blank = np.empty((count, FREQUENCIES**2), np.float16), np.empty(count, bool)
+    features, blank = np.empty((count, FREQUENCIES**2), np.int16), np.empty(count, bool)
     squares = (np.pi * np.arange(FREQUENCIES) / THUMBNAIL_SIDE) ** 2
     fine, coarse = (np.exp(-(squares[:, None] + squares) * blur**2 / 2) for blur in BLURS)
     even_first = np.r_[0:FREQUENCIES:2, 1:FREQUENCIES:2]
@@ -88,7 +92,7 @@ def _features(arrays: Sequence[np.ndarray], count: int) -> tuple[np.ndarray, np.
             vectors = ((basis @ grey @ basis.T).mT * (fine - coarse))[:, even_first]
             vectors = vectors.reshape(len(grey), -1)
             lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-            features[at : at + len(grey)] = vectors / np.maximum(lengths, 1e-6)
+            features[at : at + len(grey)] = (UNIT * vectors / np.maximum(lengths, 1e-6)).round()
             blank[at : at + len(grey)] = np.ptp(grey, axis=(1, 2)) < 1
             at += len(grey)
     return features, blank
@@ -125,22 +129,25 @@ def _pairs(
     features: np.ndarray, rows: np.ndarray, typical: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Within a block: enough pairs to connect its twins, and its neighbours."""
-    kept, flipped = np.hsplit(features[rows].astype(np.float32), 2)
-    correlation = kept @ kept.T + np.abs(flipped @ flipped.T)
+    kept, flipped = np.hsplit(features[rows] * np.float32(1 / UNIT), 2)
+    # A copy, since NumPy's shortcut for a matrix times its own transpose is the slower here.
+    correlation = np.abs(flipped @ flipped.T.copy())
+    correlation += kept @ kept.T.copy()
     np.fill_diagonal(correlation, 0)
-    twins = correlation > TWIN
-    twinned = twins.any(axis=1)
-    partners = correlation[twinned].argmax(axis=1), twins[twinned].argmax(axis=1)
-    joins = np.column_stack([np.tile(rows[twinned], 2), rows[np.concatenate(partners)]])
+    one, other = np.divmod(np.flatnonzero(correlation > NEIGHBOUR), len(rows))
+    products, pairs = correlation[one, other], np.column_stack([one, other])
+    twins = pairs[products > TWIN]
+    # A crowd of copies has too many pairs to keep. Each joins its first and its last twin.
+    ends = np.flatnonzero(np.diff(twins[:, 0], prepend=-1, append=len(rows)))
+    joins = twins[np.r_[ends[:-1], ends[1:] - 1]]
+
     # Any two retinas share their outline, so neighbours must share what is particular to them.
-    one, other = np.nonzero((correlation > NEIGHBOUR) & ~twins)
-    products = correlation[one, other]
     shared = kept @ typical
-    own = 1 - shared**2
-    alike = products - shared[one] * shared[other] > NEIGHBOUR * np.sqrt(own[one] * own[other])
-    one, other = one[alike], other[alike]
-    few = np.bincount(one, minlength=len(rows)) <= MOST_NEIGHBOURS
-    return joins, rows[np.column_stack([one, other])[few[one] & few[other]]]
+    own = np.sqrt(np.maximum(1 - shared**2, 0))
+    alike = products - shared[one] * shared[other] > NEIGHBOUR * own[one] * own[other]
+    pairs = pairs[alike & (products <= TWIN)]
+    few = np.bincount(pairs[:, 0], minlength=len(rows)) <= MOST_NEIGHBOURS
+    return rows[joins], rows[pairs[few[pairs].all(axis=1)]]
 
 
 def _joined(group: np.ndarray, pairs: np.ndarray) -> np.ndarray:

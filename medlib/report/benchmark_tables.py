@@ -100,7 +100,11 @@ def leads(results: TaskResults, within: list[str], over: str | None = None) -> T
 def recalls(results: TaskResults) -> Table:
     table = results.recalls
     table = table.assign(text=list(map(with_interval, table.recall, table.low, table.high)))
-    frame = _wide(table, results.axes, "label").fillna("")
+    rows, columns = results.axes, "label"
+    if "task" in rows:
+        # Tasks have different classes, so those go down the page.
+        rows, columns = [*(axis for axis in rows if axis != "method"), "label"], "method"
+    frame = _wide(table, rows, columns).fillna("")
     return Table(frame, "Recall (%) of each class, with 95% intervals.")
 
 

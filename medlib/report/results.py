@@ -65,8 +65,8 @@ def with_spread(mean: float, sd: float) -> str:
 
 def with_interval(mean: float, low: float, high: float) -> str:
     """In percent. Ends that meet mean that no image differed, not that none could."""
-    ends = f" ({100 * low:.1f} to {100 * high:.1f})" if high - low > 1e-5 else ""
-    return "" if np.isnan(mean) else f"{100 * mean:.1f}{ends}".replace("-", "−")
+    ends = f" ({100 * low:z.1f} to {100 * high:z.1f})" if high - low > 1e-5 else ""
+    return "" if np.isnan(mean) else f"{100 * mean:z.1f}{ends}".replace("-", "−")
 
 
 def seed_notes(seeds: int) -> tuple[str, str]:
