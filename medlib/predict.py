@@ -41,9 +41,10 @@ def predict(model: str | Path, images: str | Path | Iterable[str | Path]) -> pd.
             if isinstance(decoded, Exception):
                 problems[path] = str(decoded)
                 continue
-            for _, slices in itertools.groupby(decoded, lambda image: image.volume or image.digest):
-                named.append(path)
-                for image in slices:
+            for _, slices in itertools.groupby(decoded, lambda image: (image.volume, image.file)):
+                images = list(slices)
+                named.append(images[0].file or path)
+                for image in images:
                     volumes.append(len(named))
                     yield np.broadcast_to(image.image, (side, side, 3))
 

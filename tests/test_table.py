@@ -31,6 +31,7 @@ def rewrite(path, change):
         lambda text: text.replace("\n", ",,\n"),
         lambda text: "Scans, 2026\n\n" + text,
         lambda text: text.replace("label,domain,split,path", '"Label","DOMAIN",Split ,Path'),
+        lambda text: text.replace("split", "subset"),
         lambda text: text.replace("train", "Training").replace("test", " TEST"),
     ],
 )
@@ -58,9 +59,9 @@ def test_columns_can_have_other_names(tmp_path, cache):
 
 
 def test_a_patient_id_column_is_not_overlooked(tmp_path, cache):
-    path = write_table(tmp_path / "d", grid_rows(1, 1).assign(**{"Patient ID": "a"}))
+    path = write_table(tmp_path / "d", grid_rows(1, 1).assign(**{"Patient No": ["p3", "P3"] * 6}))
 
-    assert set(read(path, cache).rows.patient) == {"a"}
+    assert set(read(path, cache).rows.patient) == {"P3"}
 
 
 def test_blank_domains_are_left_out_and_counted(table, cache):
@@ -77,6 +78,7 @@ def test_blank_domains_are_left_out_and_counted(table, cache):
         ("images/1.png", "", "path is blank in row 3"),
         ("images/1.png", "images/1,2.png", "row 3: more cells than headers"),
         ("images/20.png", "images/40.png", "row 42: images/40.png is listed again under another"),
+        ("images/9.png", '"images/9.png', "row 11: a quote is not closed"),
         ("domain", "view", "no column 'domain'.*label, view, split, path.*domain_column"),
         ("domain", "Label", "2 columns named 'label'"),
         ("path", "file", "no header row with a 'path' column"),

@@ -38,6 +38,15 @@ def test_class_folders_skip_what_systems_leave_in_them(tmp_path, read):
     assert "1 image in no class folder" in manifest.notes[0]
 
 
+def test_folders_are_splits_by_their_words_and_contents(tmp_path, read):
+    sets = tree(tmp_path / "d", "training_set/a/1.png", "training_set/b/1.png", "TestSet/b/1.png")
+    classes = tree(tmp_path / "e", "valid/1.png", "invalid/1.png", "invalid/2.nrrd")
+
+    assert listed(read(sets), "label", "split") == [("a", "train"), ("b", "test"), ("b", "train")]
+    assert read(classes).labels == ("invalid", "valid")
+    assert "1 file that medlib does not read (.nrrd)" in read(classes).notes[0]
+
+
 def test_split_folders_give_the_splits(tmp_path, read):
     root = tree(
         tmp_path / "d", "Training/a/1.png", "Training/b/1.png", "val/a/1.png", "TEST/b/1.png"
@@ -53,9 +62,10 @@ def test_split_folders_give_the_splits(tmp_path, read):
     [
         (["train/a/1.png", "train/b/1.png", "masks/a/1.png"], "split folders beside masks"),
         (["train/Cyst/1.png", "test/cyst/1.png"], "class folders Cyst, cyst"),
+        (["train/1.png", "test/2.png"], "no class folders in them"),
         (["a/1.png", "a/2.png"], "one class only"),
         (["1.png", "2.png"], "no class folders"),
-        (["images/1.png", "masks/1.png", "meta.csv"], "holds meta.csv"),
+        (["images/1.png", "masks/1.png", "meta.xlsx"], "holds meta.xlsx"),
     ],
 )
 def test_an_ambiguous_folder_is_refused(tmp_path, read, names, message):

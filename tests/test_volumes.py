@@ -93,6 +93,36 @@ def test_frames_without_positions_are_one_volume_that_cannot_be_turned(tmp_path)
         decode(path, Preprocessing(views=("coronal",)))
 
 
+def test_a_localiser_is_skipped_and_a_damaged_slice_is_not(tmp_path):
+    write_series(tmp_path / "ct", BODY)
+    write_series(
+        tmp_path / "scout", BODY[:3], SeriesInstanceUID="1.9", ImageType=["A", "LOCALIZER"]
+    )
+    assert len(decode(str(tmp_path), Preprocessing())) == len(BODY)
+
+    (tmp_path / "ct/7.dcm").write_bytes(b"")
+    with pytest.raises(Unreadable, match="a file of its series is damaged"):
+        decode(str(tmp_path), Preprocessing())
+
+
+def test_a_volume_that_shares_some_slices_with_a_test_volume_is_dropped_whole(
+    miniature_task, tmp_path
+):
+    rng = np.random.default_rng(0)
+    for split, label, number in itertools.product(("train", "val", "test"), "ab", range(2)):
+        write_nifti(
+            tmp_path / f"d/{split}/{label}/{number}.nii", rng.integers(99, size=(16, 16, 6))
+        )
+    shared = nibabel.load(tmp_path / "d/test/a/0.nii").get_fdata()
+    write_nifti(
+        tmp_path / "d/train/a/0.nii",
+        np.dstack([shared[:, :, :2], rng.integers(99, size=(16, 16, 4))]),
+    )
+    paths = set(YourTask(**miniature_task, data=tmp_path / "d").manifests[0].rows.path)
+
+    assert len(paths) == 11 and "train/a/0.nii" not in paths
+
+
 def test_two_images_at_one_position_are_refused(tmp_path):
     with pytest.raises(Unreadable, match="several images at one position"):
         decode(str(write_series(tmp_path, BODY, step=0)), Preprocessing())
@@ -165,7 +195,7 @@ def volumes(tmp_path):
     return tmp_path / "scans"
 
 
-def test_volumes_are_split_scored_and_predicted_whole(miniature_task, volumes):
+def test_volumes_are_split_scored_and_predicted_whole(miniature_task, volumes, tmp_path):
     options = {"methods": ["linear"], "window": "brain", "slices": 3, "max_test_images": 9}
     study = YourTask(**miniature_task | options | {"epochs": 20}, data=volumes)
     results = study.run()
@@ -178,6 +208,8 @@ def test_volumes_are_split_scored_and_predicted_whole(miniature_task, volumes):
     np.testing.assert_allclose(
         table.iloc[:, 2:], metrics.probabilities(best.logits, False), atol=2e-3
     )
+    lone = [write_dicom(tmp_path / f"rays/{n}.dcm", BODY[n]) for n in range(3)]
+    assert predict(study.out / "model", tmp_path / "rays").path.tolist() == list(map(str, lone))
     written = [
         *study.out.glob("*.*"),
         *study.out.glob("model/*.json"),
@@ -197,15 +229,22 @@ def test_a_view_can_be_the_domain(miniature, volumes):
     assert (study.run().scores.ood_accuracy == 1).all()
 
 
-def test_dicom_patients_stay_in_one_split_without_their_ids_showing(miniature_task, tmp_path):
+@pytest.mark.parametrize("keyword", ["PatientID", "StudyInstanceUID"])
+def test_dicom_patients_stay_in_one_split_without_their_ids_showing(
+    miniature_task, tmp_path, keyword
+):
     rng = np.random.default_rng(0)
     for label, patient, image in itertools.product("ab", range(8), range(3)):
         path = tmp_path / "rays" / label / f"{patient}-{image}.dcm"
-        write_dicom(path, rng.integers(0, 99, (16, 16)), PatientID=f"SECRET{patient}")
+        write_dicom(
+            path,
+            rng.integers(0, 99, (16, 16)),
+            **{"PatientID": "SECRET", keyword: f"1.2.9876.{patient}"},
+        )
     rows = YourTask(**miniature_task, data=tmp_path / "rays").manifests[0].rows
 
     assert rows.groupby(rows.path.str[2]).split.nunique().tolist() == [1] * 8
-    assert "SECRET" not in rows.to_csv()
+    assert "SECRET" not in rows.to_csv() and "2.9876" not in rows.to_csv()
 
     path.write_bytes(path.read_bytes()[:-99])
     with pytest.raises(InputError, match=r"7-2\.dcm \(its pixels are missing, damaged") as refusal:

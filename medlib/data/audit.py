@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from medlib.data.manifest import SPLITS, Manifest
+from medlib.data.manifest import SPLITS, UNNAMED, Manifest
 from medlib.data.twins import find_twins, twins_of
 
 PAIRS_SHOWN = 8
@@ -40,8 +40,18 @@ class Audit:
 
     @cached_property
     def leaked_patients(self) -> list[str]:
-        splits = self.rows[self.rows.patient != ""].groupby("patient").stage.nunique()
-        return splits.index[splits > 1].tolist()
+        patients = self.rows[self.rows.patient != ""].groupby("patient")
+        paths = patients.path.min()[patients.stage.nunique() > 1]
+        return [
+            f"the patient of {at}" if name.startswith(UNNAMED) else name
+            for name, at in paths.items()
+        ]
+
+    @cached_property
+    def validated(self) -> pd.DataFrame:
+        """Test images with a twin in validation."""
+        rows = self.rows
+        return rows[(rows.stage == 2) & rows.twin.isin(rows.twin[rows.stage == 1])]
 
     @cached_property
     def conflicts(self) -> pd.DataFrame:
@@ -85,6 +95,7 @@ class Audit:
             "Test images with a twin in training": (leaked.stage == 2).sum(),
             "Validation images with a twin in training": (leaked.stage == 1).sum(),
             "Of those leaked images, with the very same pixels": exact,
+            "Test images with a twin in validation": len(self.validated),
             "Patients in several splits": len(self.leaked_patients),
             "Images that repeat another, in any split": rows.twin.duplicated().sum(),
             "Images with a twin under another label": len(self.conflicts),
@@ -111,6 +122,7 @@ class Audit:
             "splits": rows.split[rows.split != ""].value_counts().to_dict(),
             "patients": rows.patient[rows.patient != ""].nunique() or None,
             "leaked_images": _paths(self.leaked),
+            "test_images_in_validation": _paths(self.validated),
             "leaked_patients": self.leaked_patients,
             "conflicting_labels": _paths(self.conflicts),
             "blank": _paths(rows[rows.blank]),

@@ -63,14 +63,20 @@ def text_of(path: Path) -> str:
 
 
 def _read_text(path: Path, header: str) -> tuple[int, list[list[str]]]:
-    text = text_of(path)
+    # An unclosed quote would swallow every later row, and with them this mark.
+    text = f"{text_of(path)}\nend"
     for delimiter in DELIMITERS:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
             top = list(itertools.islice(reader, MOST_ROWS_ABOVE_HEADER))
             if (start := _header_row(top, header)) is not None:
                 records = itertools.chain(top[start:], reader)
-                return start, [[cell.strip() for cell in record] for record in records]
+                *rows, last = ([cell.strip() for cell in record] for record in records)
+                if last != ["end"]:
+                    raise InputError(
+                        f"{path.name}, row {start + len(rows) + 1}: a quote is not closed."
+                    )
+                return start, rows
         except csv.Error as error:
             raise InputError(f"{path.name}, line {reader.line_num}: {error}.") from None
     raise _no_header(path, header)

@@ -40,7 +40,8 @@ Box = tuple[float, float, float, float]
 class Shrunk(NamedTuple):
     """`image` is (side, side, 1 or 3), and `thumbnail` the whole picture in grey, to find twins by.
 
-    A slice has a `view`, and a number for its `volume`. `patient` is a hash of a DICOM's patient.
+    A slice has a `view`, and a number for its `volume`. `patient` and `study` are hashes of
+    DICOM's IDs, and `file` names a lone DICOM image.
     """
 
     image: np.ndarray
@@ -49,6 +50,8 @@ class Shrunk(NamedTuple):
     view: str = ""
     volume: int = 0
     patient: int = 0
+    study: int = 0
+    file: str = ""
 
 
 def decode(path: str, preprocessing: Preprocessing, box: Box | None = None) -> list[Shrunk]:
@@ -112,9 +115,13 @@ def is_dicom(path: str) -> bool:
 
 
 def files_under(folder: str | Path) -> list[str]:
-    """In order of name, without hidden files."""
-    paths = []
-    for place, folders, files in os.walk(folder):
+    """In order of name, without hidden files. Links are followed, but not round in a circle."""
+    paths, seen = [], set()
+    for place, folders, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(place)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
         folders[:] = sorted(filter(is_shown, folders))
         paths += [f"{place}{os.sep}{name}" for name in sorted(filter(is_shown, files))]
     return paths
@@ -142,6 +149,7 @@ def _read_picture(path: str, least: int) -> Scan:
         # A camera's JPEG may carry a preview as a second frame.
         count = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)
         refuse_too_large(*file.size, count)
+        cut_to_bytes = file.mode.startswith("RGB") and ";16" in str(file.tile)
         if least:
             file.draft(None, (least, least))
         frames = [
@@ -151,6 +159,8 @@ def _read_picture(path: str, least: int) -> Scan:
     if len({frame.shape[:2] for frame in frames}) > 1:
         raise Unreadable("its frames differ in size; save the one that you mean")
     values = frames[0][None] if count == 1 else np.stack(frames)
+    if cut_to_bytes and values.max() < 64:
+        raise Unreadable("it is 16-bit colour, too dark for its top 8 bits; save it with 8")
     # Deep images rarely fill their type's range, and Pillow would clip them at 255.
     return Scan(values, np.asarray if values.dtype == np.uint8 else between(*own_range(values)))
 
@@ -175,9 +185,9 @@ def _shrink_scan(scan: Scan, preprocessing: Preprocessing, box: Box | None) -> l
         for _, pixels in slices
     ]
     volume = _number(b"".join(image.digest for image in images)) if slices[0][0] else 0
-    patient = _number(scan.patient.encode()) if scan.patient else 0
+    patient, study = (_number(name.encode()) if name else 0 for name in (scan.patient, scan.study))
     return [
-        image._replace(view=view, volume=volume, patient=patient)
+        image._replace(view=view, volume=volume, patient=patient, study=study, file=scan.file)
         for image, (view, _) in zip(images, slices, strict=True)
     ]
 

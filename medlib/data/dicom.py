@@ -4,6 +4,7 @@ import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ FRAME_SEQUENCES = {
 
 
 def read_dicom(paths: Sequence[str], window: str | None) -> list[Scan]:
-    """Each series among the files is a volume. Beside a volume, lone images are scouts."""
+    """Each series among the files is a volume. Localisers, and lone images beside one, are not."""
     series = defaultdict(list)
     for path in paths:
         header = pydicom.dcmread(path, defer_size="4 KB", force=True)
@@ -45,10 +46,14 @@ def read_dicom(paths: Sequence[str], window: str | None) -> list[Scan]:
             placed = plane and _geometry(header, 0, "ImagePositionPatient") is not None
             kind = header.get("SeriesInstanceUID") if placed else path
             series[kind, plane, header.Rows, header.Columns].append(header)
+        elif len(paths) > 1 and "Image" in getattr(header.get("SOPClassUID"), "name", "Image"):
+            raise Unreadable("a file of its series is damaged")
     if not series:
         raise Unreadable("it holds no image")
-    groups = [headers for headers in series.values() if len(headers) > 1] or series.values()
-    return [_scan(headers, window) for headers in groups]
+    groups = list(series.values())
+    groups = [g for g in groups if "LOCALIZER" not in g[0].get("ImageType", "")] or groups
+    volumes = [g for g in groups if len(g) > 1 or int(g[0].get("NumberOfFrames") or 1) > 1]
+    return [_scan(headers, window) for headers in volumes or groups]
 
 
 def _scan(headers: list[Any], window: str | None) -> Scan:
@@ -67,10 +72,12 @@ def _scan(headers: list[Any], window: str | None) -> Scan:
             values[places[0]], places = frame, places[1:]
     assert values is not None
     display = _display(*frames[order[len(order) // 2]], values, window)
-    patient = str(first.get("PatientID") or "")
-    if affine is None:
-        return Scan(values, display, None, patient)
-    return Scan.placed(values, affine, display, patient)
+    return replace(
+        Scan(values, display) if affine is None else Scan.placed(values, affine, display),
+        patient=str(first.get("PatientID") or ""),
+        study=str(first.get("StudyInstanceUID") or first.get("SeriesInstanceUID") or ""),
+        file=first.filename if len(headers) == 1 else "",
+    )
 
 
 def _frames(header: Any) -> list[np.ndarray]:

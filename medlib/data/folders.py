@@ -1,6 +1,7 @@
 """Datasets that keep each class in a folder of its own."""
 
 import os
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -17,11 +18,14 @@ def images_under(folder: Path, recursive: bool = True) -> list[str]:
     if not recursive:
         files = sorted(p for p in folder.glob("*") if is_shown(p.name) and p.is_file())
         return list(filter(is_image, map(str, files)))
-    found: dict[str, None] = {}
+    found: dict[str, bool] = {}
     for path in filter(is_image, files_under(folder)):
         parent = path.rpartition(os.sep)[0]
-        found[parent if parent != str(folder) and is_dicom(path) else path] = None
-    return list(found)
+        is_series = parent != str(folder) and is_dicom(path)
+        found[parent if is_series else path] = is_series
+    # A series folder is read with everything under it.
+    series = {path for path, is_series in found.items() if is_series}
+    return [p for p in found if not series or series.isdisjoint(map(str, Path(p).parents))]
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -65,8 +69,14 @@ def read_class_folders(folder: Path, cache: PixelCache) -> Manifest | None:
         notes.append(f"Left out: {plural(len(loose), 'image')} in no class folder.")
     if rows.empty:
         return None
+    if rows.label.str.casefold().isin(list(SPLIT_NAMES)).all() and not cache.tolerant:
+        raise InputError(f"{root} has split folders with no class folders in them. Give a table.")
     if empty := {label.name for place in places for label in subfolders(place)} - set(rows.label):
         notes.append(f"Left out, with no image: {listing(sorted(empty))}.")
+    others = [path for path in files_under(root) if not is_image(path)]
+    if kinds := [Path(path).suffix or "no suffix" for path in others if not path.endswith(".db")]:
+        named = listing(sorted(set(kinds)))
+        notes.append(f"Left out: {plural(len(kinds), 'file')} that medlib does not read ({named}).")
     if root != folder:
         rows["path"] = f"{root.relative_to(folder)}/" + rows.path
     return Manifest.of_files(folder.resolve().name, folder, rows, cache, notes)
@@ -83,4 +93,7 @@ def _places(root: Path) -> list[tuple[str, Path]]:
 
 
 def _split(folder: Path) -> str | None:
-    return SPLIT_NAMES.get(folder.name.strip().casefold())
+    """`train`, `Testing` or `val_set`, if it has folders in it. Otherwise it is a class."""
+    words = re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", folder.name).casefold())
+    splits = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+    return splits.pop() if len(splits) == 1 and subfolders(folder) else None

@@ -16,7 +16,9 @@ from medlib.errors import InputError, plural, suggest
 SPLITS = ("train", "validation", "test")
 # Several labels are joined by one sign, and an uncertain one starts with the other.
 LABEL_SEPARATOR, UNCERTAIN = "|", "?"
-FEWEST_DICOM_PATIENTS = 5
+FEWEST_DICOM_IDS = 5
+# Starts a patient that is only a hash. A short ID can be guessed from one, so it is never shown.
+UNNAMED = "unnamed "
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +63,13 @@ class Manifest:
         )
         if "volume" in given:
             rows["volume"] = rows.digest.groupby(given.volume).transform("sum")
-        # An anonymiser that gives everyone the same ID has named nobody.
-        if len(np.unique(index["patient"])) >= FEWEST_DICOM_PATIENTS and (rows.patient == "").all():
-            rows["patient"] = _coded("patient", index["patient"])
-            notes = [*notes, "Patients are told apart by a hash of their DICOM IDs."]
+        # An anonymiser that gives everyone one ID has named nobody, but may have kept the studies.
+        kinds = [k for k in ("patient", "study") if len(np.unique(index[k])) >= FEWEST_DICOM_IDS]
+        if kinds and (blank := rows.patient == "").any():
+            coded = _coded(kinds[0], index[kinds[0]])
+            known = rows.patient.mask(blank | (coded == "")).groupby(coded).transform("first")
+            rows["patient"] = rows.patient.mask(blank, known.fillna(coded))
+            notes = [*notes, f"Where no patient is given, DICOM's {kinds[0]} IDs group the images."]
         if rows.volume.any():
             rows["patient"] = rows.patient.mask(rows.patient == "", _coded("volume", rows.volume))
             count = plural(rows.volume[rows.volume > 0].nunique(), "volume")
@@ -91,11 +96,14 @@ class Manifest:
             rows.box.tolist() if "box" in rows else None,
         )
         manifest = cls.of(name, rows, pixels, notes)
-        unknown = (manifest.rows.patient == "").sum()
-        note = f"With no known patient, so each counted as its own: {plural(unknown, 'image')}."
+        patients = manifest.rows.patient
+        lone_volumes = patients[patients.str.startswith(f"{UNNAMED}volume")].nunique()
+        unknown = {"image": (patients == "").sum(), "volume": lone_volumes}
+        counts = " and ".join(plural(count, kind) for kind, count in unknown.items() if count)
+        note = f"With no known patient, so each counted as its own: {counts}."
         return replace(
             manifest,
-            notes=manifest.notes + (note,) * bool(unknown),
+            notes=manifest.notes + (note,) * bool(counts),
             unreadable={paths[source]: why for source, why in pixels.problems.items()},
         )
 
@@ -222,7 +230,9 @@ def scramble(numbers: np.ndarray) -> np.ndarray:
 
 
 def _coded(kind: str, numbers: Iterable[int]) -> pd.Series:
-    return pd.Series([f"{kind} {number:016x}" if number else "" for number in numbers], dtype=str)
+    return pd.Series(
+        [f"{UNNAMED}{kind} {number:016x}" if number else "" for number in numbers], dtype=str
+    )
 
 
 def _in_order(rows: pd.DataFrame) -> pd.DataFrame:

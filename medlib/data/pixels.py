@@ -23,9 +23,16 @@ from medlib.store import Store, publishing
 
 # `source` counts the files or arrays given, of which a volume makes several images.
 INDEX = np.dtype(
-    [("source", "<i8"), ("digest", "<u8", 2), ("view", "i1"), ("volume", "<u8"), ("patient", "<u8")]
+    [
+        ("source", "<i8"),
+        ("digest", "<u8", 2),
+        ("view", "i1"),
+        ("volume", "<u8"),
+        ("patient", "<u8"),
+        ("study", "<u8"),
+    ]
 )
-RECORD = struct.Struct("<q16sbQQ")
+RECORD = struct.Struct("<q16sbQQQ")
 VIEW_NAMES = ("", *VIEWS)
 Decoded = list[Shrunk] | Unreadable
 
@@ -144,7 +151,11 @@ def _write(path: Path, sources: Iterable[Decoded]) -> list[tuple[int, str]]:
                 if image.thumbnail is not None:
                     thumbnails.append(image.thumbnail[..., None])
                 view = VIEW_NAMES.index(image.view)
-                index.write(RECORD.pack(source, image.digest, view, image.volume, image.patient))
+                index.write(
+                    RECORD.pack(
+                        source, image.digest, view, image.volume, image.patient, image.study
+                    )
+                )
     if not thumbnails.count:
         path.with_suffix(".thumbnails").unlink()
     return problems

@@ -1,5 +1,6 @@
 """Tell from a path which reader it needs."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from medlib.errors import InputError, listing
 from medlib.spec import Preprocessing
 from medlib.store import Store
 
-TABLE_NAMES = "labels.csv", "labels.tsv", "labels.xlsx"
+TABLE_SUFFIXES = ".csv", ".tsv", ".xlsx"
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def _open(source: Source, cache: PixelCache) -> Manifest:
         problem = f"there is no file or folder {path}"
     elif path.is_file():
         problem = f"{path.name} is neither a CSV, TSV or xlsx table nor a 2D MedMNIST set"
-    elif tables := sorted(table.name for table in path.glob("*.csv")):
+    elif tables := [table.name for table in _tables(path)]:
         problem = (
             f"{path} holds {listing(tables)}. Give the table of images as data or, to take "
             "subfolders as classes, move the tables out"
@@ -126,8 +127,16 @@ def _read_published(path: Path, source: Source, cache: PixelCache) -> Manifest |
     return None
 
 
+def _tables(folder: Path) -> list[Path]:
+    names = os.listdir(folder) if folder.is_dir() else []  # noqa: PTH208
+    found = (
+        n for n in names if n.lower().endswith(TABLE_SUFFIXES) and not n.startswith((".", "~"))
+    )
+    return [folder / name for name in sorted(found)]
+
+
 def _table_in(folder: Path) -> Path | None:
-    tables = [folder / name for name in TABLE_NAMES if (folder / name).is_file()]
+    tables = [table for table in _tables(folder) if table.stem.casefold() == "labels"]
     if len(tables) > 1:
         raise InputError(f"data: {folder} holds {listing([t.name for t in tables])}. Name one.")
     return tables[0] if tables else None

@@ -48,6 +48,9 @@ def handle_leaks(manifest: Manifest, drop: bool) -> Manifest:
     rows = manifest.rows
     stage = rows.split.map({split: number for number, split in enumerate(SPLITS)})
     twinned = stage < stage.groupby(rows.twin).transform("max")
+    if rows.volume.any():
+        # Where one slice recurs, it is the same scan.
+        twinned |= (twinned & ~rows.blank).groupby(manifest.volumes).transform("any")
     leaked = twinned | (stage < stage.groupby(manifest.units).transform("max"))
     if not leaked.any():
         return manifest

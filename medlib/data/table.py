@@ -18,7 +18,11 @@ SPLIT_NAMES = {
 }
 FLAG_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 # Missing such a column would let one patient into training and test.
-PATIENT_HEADERS = ("patient", "patientid", "subject", "subjectid")
+PATIENT_HEADERS = tuple(
+    who + what
+    for who in ("patient", "subject")
+    for what in ("", "id", "no", "no.", "number", "code")
+)
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,14 @@ def read_table(path: Path, columns: Columns, cache: PixelCache) -> Manifest:
             rows = rows[~blank].copy()
     if rows.empty:
         raise InputError(f"{path.name} lists no image with a domain.")
-    if first_header(table, "split"):
-        rows["split"] = _splits(column(table, "split", path), path)
+    used = {"path", label, domain}
+    split = first_header(table, "split") or _header_of_splits(table, used)
+    if split:
+        rows["split"] = _splits(column(table, split, path), path)
     if patient := columns.patient or first_header(table, *PATIENT_HEADERS):
-        rows["patient"] = column(table, patient, path, "patient_column")
+        # Taking P3 and p3 for two people could put one person in training and test.
+        names = column(table, patient, path, "patient_column")
+        rows["patient"] = names.groupby(names.str.casefold()).transform("min")
     rows["origin"] = f"{path.name}, row " + rows.index.astype(str) + ": " + rows.path
     name = f"{path.absolute().parent.name}/{path.name}"
     return replace(
@@ -114,6 +122,16 @@ def _filled(values: pd.Series, name: str, path: Path) -> pd.Series:
     return values
 
 
+def _header_of_splits(table: pd.DataFrame, used: set) -> str | None:
+    """A column that holds only the names of splits is the split, whatever it is called."""
+    for header, values in table.items():
+        if header not in used and values.iloc[0].casefold() in SPLIT_NAMES:
+            splits = values.str.casefold().map(SPLIT_NAMES)
+            if splits.notna().all() and (splits == "train").any():
+                return header
+    return None
+
+
 def _splits(values: pd.Series, path: Path) -> pd.Series:
     if (values == "").all():
         return values
@@ -130,7 +148,9 @@ def _splits(values: pd.Series, path: Path) -> pd.Series:
 def _refuse_two_spellings(values: pd.Series, path: Path) -> None:
     """'Glioma' beside 'glioma' would train as two classes."""
     first = values.drop_duplicates()
-    for _, same in first.groupby(first.str.casefold().str.split().str.join(" ")):
+    for _, same in first.groupby(
+        first.str.casefold().str.split().str.join(" ").str.replace(r"(?<=\d)\.0+$", "", regex=True)
+    ):
         if len(same) > 1:
             spellings = " and ".join(f"{value!r} (row {row})" for row, value in same.items())
             raise InputError(f"{path.name} has the {values.name}s {spellings}. Spell them alike.")

@@ -39,11 +39,11 @@ class Scan:
     display: Display
     spacing: Sequence[float] | None = None
     patient: str = ""
+    study: str = ""
+    file: str = ""
 
     @classmethod
-    def placed(
-        cls, values: np.ndarray, affine: np.ndarray, display: Display, patient: str = ""
-    ) -> "Scan":
+    def placed(cls, values: np.ndarray, affine: np.ndarray, display: Display) -> "Scan":
         """`affine` maps indices to NIfTI's right, front and top."""
         from nibabel import orientations
 
@@ -51,7 +51,7 @@ class Scan:
             raise Unreadable("its orientation is not valid")
         turn = orientations.ornt_transform(own, orientations.axcodes2ornt(("I", "P", "L")))
         spacing = np.linalg.norm(affine[:3, :3], axis=0)[turn[:, 0].argsort()]
-        return cls(orientations.apply_orientation(values, turn), display, spacing.tolist(), patient)
+        return cls(orientations.apply_orientation(values, turn), display, spacing.tolist())
 
     def slices(self, views: Sequence[str], count: int) -> Iterator[tuple[str, np.ndarray]]:
         """Evenly spaced slices of each view. A lone frame is an ordinary image, with no view."""
