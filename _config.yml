@@ -19,4 +19,4 @@ sphinx:
     html_context: {default_mode: auto}
     html_theme_options: {navbar_persistent: []}  # without it the phone menu does not open
     myst_heading_anchors: 2
-    nb_merge_streams: true  # a progress bar then shows its last state only
+    nb_merge_streams: true

@@ -79,7 +79,7 @@ page.show("figure_2d", grids.counts(page.study.manifest))
 # %%
 page.plan()
 
-# %%
+# %% tags=["remove-stderr"]
 page.train()
 
 # %% [markdown]

@@ -71,7 +71,7 @@ page.show("counts", grids.counts(page.study.manifest))
 page.show("distributions", grids.largest_amounts(page.study.plan.design))
 page.plan()
 
-# %%
+# %% tags=["remove-stderr"]
 page.train()
 
 # %% [markdown]

@@ -73,7 +73,7 @@ page.show("figure_2c", grids.counts(page.study.manifest))
 # %%
 page.plan()
 
-# %%
+# %% tags=["remove-stderr"]
 page.train()
 
 # %% [markdown]

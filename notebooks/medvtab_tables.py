@@ -84,7 +84,7 @@ page.show("figure_2", datasets.diversity())
 # %%
 page.plan()
 
-# %%
+# %% tags=["remove-stderr"]
 page.train()
 
 # %% [markdown]

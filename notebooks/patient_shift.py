@@ -80,7 +80,7 @@ page.dataset()
 # %%
 page.plan()
 
-# %%
+# %% tags=["remove-stderr"]
 page.train()
 
 # %% [markdown]

@@ -95,7 +95,7 @@ page.show("figure_a1", grids.amounts(study.manifest, uneven))
 # %%
 page.plan()
 
-# %%
+# %% tags=["remove-stderr"]
 page.train()
 
 # %% [markdown]

@@ -74,7 +74,7 @@ page.dataset()
 # %%
 page.plan()
 
-# %%
+# %% tags=["remove-stderr"]
 page.train()
 
 # %% [markdown]

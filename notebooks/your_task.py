@@ -79,7 +79,7 @@ page.show("inputs", page.study.preview())
 # %%
 page.plan()
 
-# %%
+# %% tags=["remove-stderr"]
 page.train()
 
 # %% [markdown]

@@ -45,7 +45,7 @@ def in_process(monkeypatch):
 def features(cache, in_process):
     def of(name, images):
         backbone = checkpoints.find_vit(str(name), cache.store)
-        return Tower(Networks((backbone,), images.shape[-1], CPU)).eval()(images)
+        return Tower(Networks((backbone,), images.shape[-1])).eval()(images)
 
     return of
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from medlib.models.small_maps import SmallMapConv
+from medlib.models.small_maps import SmallMapConv, cheaper_form
 from medlib.models.stock import TunedResNet
 from medlib.train.processor import fast_products
 
@@ -76,6 +76,13 @@ def test_float32_logits_are_as_exact_as_float32_allows():
         logits = tuned(images)
 
     assert_close(logits.double(), stock.double()(images.double()), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("side", "stride"), [(4, 1), (2, 1), (8, 2)])
+def test_the_form_for_gpus_is_the_stock_convolution(side, stride):
+    conv, maps = torch.nn.Conv2d(5, 7, 3, stride, 1, bias=False), torch.rand(2, 5, side, side)
+
+    assert_close(cheaper_form(conv, side).by_library(maps), conv(maps))
 
 
 def test_resnet18_at_32_px_trains_4_of_its_11_million_weights():

@@ -25,7 +25,6 @@ class Networks:
 
     backbones: tuple[Backbone, ...]
     input_size: int
-    device: torch.device
 
     def stock(self, index: int) -> tuple[nn.Module, dict]:
         return copy.deepcopy(_load_stock(self.backbones[index], self.input_size))
@@ -44,7 +43,7 @@ def build(
     module, name = BUILDERS[spec.method].split(":")
     builder = getattr(importlib.import_module(module), name)
     torch.manual_seed(seed)
-    networks = Networks(spec.backbones, input_size, device)
+    networks = Networks(spec.backbones, input_size)
     return builder(networks, class_count, **dict(spec.options)).to(device)
 
 

@@ -65,7 +65,7 @@ def load_model(folder: Path, device: torch.device) -> SavedModel:
         backbones = tuple(Backbone(sha256(f / WEIGHTS), f.name, f) for f in folders)
         side = preprocessing.input_size
         if about["method"] == STOCK:
-            model: Classifier = Stock(Networks(backbones, side, device).stock(0)[0]).to(device)
+            model: Classifier = Stock(Networks(backbones, side).stock(0)[0]).to(device)
         else:
             spec = ModelSpec(backbones, about["method"], tuple(about["options"].items()))
             with torch.random.fork_rng(devices=[]):

@@ -30,8 +30,12 @@ class SmallMapConv(nn.Module):
             stock_weight.flatten(2)[:, :, self.live_taps].permute(2, 1, 0).contiguous()
         )
         self.out_side = round(len(reads) ** 0.5)
+        self.stride, self.padding = conv.stride, conv.padding
 
     def forward(self, maps: Tensor) -> Tensor:
+        # Weights keep one layout everywhere, so that a run can move between a GPU and a CPU.
+        if not maps.is_cpu and len(self.weight) == len(self.live_taps):
+            return self.by_library(maps)
         # A 1x1 map fits either layout, and batch norm is ten times slower when the two are mixed.
         single = maps.shape[-1] == 1
         outputs = self.convolve(
@@ -40,6 +44,11 @@ class SmallMapConv(nn.Module):
         if self.out_side == 1:
             return outputs.view(len(maps), -1, 1, 1)
         return outputs.view(len(maps), self.out_side, self.out_side, -1).permute(0, 3, 1, 2)
+
+    def by_library(self, maps: Tensor) -> Tensor:
+        """Where every tap is live, a GPU gains nothing from the forms below."""
+        kernel = self.weight.permute(2, 1, 0).reshape(self.stock_weight.shape)
+        return functional.conv2d(maps, kernel, None, self.stride, self.padding)
 
     def convolve(self, positions: Tensor) -> Tensor:
         """(batch, positions, in) to the outputs, in the same order."""
@@ -101,13 +110,11 @@ class WinogradConv(SmallMapConv):
 
 
 def cheaper_form(conv: nn.Conv2d, side: int) -> SmallMapConv | None:
-    """None where the library's own convolution measures faster."""
+    """None where the library's own convolution measures faster on the CPU."""
     if conv.groups > 1 or conv.bias is not None or conv.dilation != (1, 1):
         return None
     geometry = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
     out_side = (side + 2 * geometry[2] - geometry[0]) // geometry[1] + 1
-    if not conv.weight.is_cpu:
-        return GatheredConv(conv, side) if out_side == 1 else None
     # On 8x8 maps, Winograd's mixing moves so much memory that it costs what it saves.
     if geometry == (3, 1, 1) and side in (2, 4):
         return WinogradConv(conv, side)

@@ -73,7 +73,6 @@ class GreyAwareStem(nn.Module):
 def with_new_head(networks: Networks, class_count: int) -> Stock:
     network, config = networks.stock(0)
     network.reset_classifier(class_count)  # type: ignore[operator]
-    network.to(networks.device)
     tunable = type(network) is timm.models.ResNet
     model = TunedResNet(network, networks.input_size) if tunable else Stock(network)  # type: ignore[arg-type]
     side, head = networks.input_size, {"num_classes": class_count}
