@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.medlib-installed
 
-.PHONY: book test install
+.PHONY: book test bench install
 
 book: install
 	mkdir -p book/runs
@@ -18,6 +18,10 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/python -m pytest
+
+bench: install
+	$(BIN)/python -m pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m benchmarks $(PARTS)
 
 install: $(INSTALLED)
 

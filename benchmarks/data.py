@@ -1,14 +1,8 @@
-"""Time decoding, reopening and auditing: `python -m benchmarks.data [COUNT ...] [FOLDER ...]`.
-
-A count makes a table of that many small images. A folder is audited beside CleanVision, which you
-install yourself. The audits run as the `medlib` command, each from an empty store.
-"""
+"""Decoding beside ImageFolder, and the audit beside CleanVision, each from an empty store."""
 
 import json
 import os
-import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -17,7 +11,10 @@ import joblib
 import numpy as np
 import pandas as pd
 from PIL import Image
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms
 
+from benchmarks.measure import BIN, command, report
 from medlib.data import polymnist
 from medlib.data.folders import read_class_folders
 from medlib.data.pixels import PixelCache
@@ -25,6 +22,7 @@ from medlib.spec import Preprocessing
 from medlib.store import Store
 
 LARGE_JPEGS, LARGE_SIZE, PER_FOLDER = 300, (3000, 2000), 1000
+MOST_FOR_CLEANVISION = 20_000
 REOPEN = """
 import sys, time; from pathlib import Path
 from medlib.data.sources import Columns, open_for_audit
@@ -35,21 +33,6 @@ CLEANVISION = """
 import sys; from cleanvision import Imagelab
 Imagelab(sys.argv[1]).find_issues({"exact_duplicates": {}, "near_duplicates": {}}, verbose=False)
 """
-
-
-def run(*command: object) -> tuple[str, float, float]:
-    """What it printed, its seconds, and its peak gigabytes."""
-    start = time.perf_counter()
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
-        printed = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command[:2]} failed")
-    return printed, time.perf_counter() - start, usage.ru_maxrss / 1e6
-
-
-def audit(data: Path, store: Path) -> tuple[str, float, float]:
-    return run(Path(sys.executable).with_name("medlib"), "audit", data, "--json", "--store", store)
 
 
 def write_small(folder: Path) -> None:
@@ -74,19 +57,20 @@ def at_scale(count: int, scratch: Path) -> None:
             "split": np.where(number % PER_FOLDER < 0.8 * PER_FOLDER, "train", "test"),
         }
     ).to_csv(scratch / "labels.csv", index=False)
-    printed, seconds, gigabytes = audit(scratch, scratch / "store")
-    reopened = float(run(sys.executable, "-c", REOPEN, scratch, scratch / "store")[0])
-    found = len(json.loads(printed)["leaked_images"])
-    print(
-        f"{count:,} images: first audit {seconds:.1f} s, {gigabytes:.2f} GB, {found} of "
-        f"{len(folders)} planted twins; reopening {reopened:.1f} s"
+    store = scratch / "store"
+    printed, seconds, gigabytes = command(
+        BIN / "medlib", "audit", scratch, "--json", "--store", store
     )
+    reopened = float(command(sys.executable, "-c", REOPEN, scratch, store)[0])
+    plain = None
+    if count <= MOST_FOR_CLEANVISION:
+        plain = command(sys.executable, "-c", CLEANVISION, scratch / "images")[1]
+    found = f"{len(json.loads(printed)['leaked_images']):,} of {len(folders):,} twins found"
+    note = f"{gigabytes:.2f} GB; {found}; reopens in {reopened:.1f} s"
+    report(f"Auditing {count:,} images, `medlib audit`", seconds, plain, note)
 
 
 def large_jpegs(scratch: Path) -> None:
-    from torch.utils.data import DataLoader
-    from torchvision import datasets, transforms
-
     for number, photograph in enumerate(polymnist.shipped_photographs()):
         large = np.asarray(Image.fromarray(photograph).resize(LARGE_SIZE), np.int16)
         grain = np.random.default_rng(0).integers(-6, 7, large.shape, np.int16)
@@ -102,25 +86,11 @@ def large_jpegs(scratch: Path) -> None:
     list(DataLoader(images, batch_size=10, num_workers=joblib.cpu_count()))
     middle = time.perf_counter()
     read_class_folders(scratch / "images", PixelCache(Store(scratch / "store"), Preprocessing(224)))
-    plain, ours = middle - start, time.perf_counter() - middle
-    times = f"ImageFolder {plain:.1f} s, medlib {ours:.1f} s, {plain / ours:.2f}x"
-    print(f"{len(images)} large JPEGs: {times}")
+    what = f"Decoding {len(images)} JPEGs of 3000 x 2000 to 224 px, Python"
+    report(what, time.perf_counter() - middle, middle - start)
 
 
-def beside_cleanvision(folder: Path, scratch: Path) -> None:
-    printed, ours, _ = audit(folder, scratch)
-    _, theirs, _ = run(sys.executable, "-c", CLEANVISION, folder)
-    leaked = len(json.loads(printed)["leaked_images"])
-    print(f"{folder.name}: {leaked} leaked images in {ours:.1f} s; CleanVision took {theirs:.1f} s")
-
-
-if __name__ == "__main__":
-    # The JPEGs come last: a child's peak memory would count this process's torch.
-    for argument in [*sys.argv[1:], ""]:
-        with tempfile.TemporaryDirectory() as temporary:
-            if argument.isdigit():
-                at_scale(int(argument), Path(temporary))
-            elif argument:
-                beside_cleanvision(Path(argument), Path(temporary))
-            else:
-                large_jpegs(Path(temporary))
+def run(scratch: Path) -> None:
+    large_jpegs(scratch / "large")
+    for count in os.environ.get("AUDITED_IMAGES", "5000 100000").split():
+        at_scale(int(count), scratch / count)

@@ -1,59 +1,100 @@
-"""The baseline: the paper's recipe as one would write it, on stock timm and tensors in memory."""
+"""The baseline: a recipe as one would write it, on stock timm or PEFT and stock AdamW."""
 
 import copy
+import multiprocessing
 import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import numpy as np
 import timm
 import torch
-from sklearn.metrics import balanced_accuracy_score
 from torch.nn import functional
+from torch.utils.data import DataLoader, TensorDataset
 
+from medlib import metrics
+from medlib.models.networks import build
 from medlib.spec import Examples, Job
+from medlib.train.batches import augment, shift
+from tests.plain_methods import plain_logits
 
 
-def load(examples: Examples, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+def load(examples: Examples, size: int, by_maximum: bool = True) -> tuple[torch.Tensor, ...]:
     pixels = np.load(examples.pixels, mmap_mode="r")[examples.positions]
     images = torch.tensor(pixels).permute(0, 3, 1, 2).float()
-    images = images / images.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1)
+    images /= images.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1) if by_maximum else 255
     images = functional.interpolate(images, size, mode="bilinear")
     return images.expand(-1, 3, -1, -1).contiguous(), torch.tensor(examples.targets)
 
 
-@torch.no_grad()
-def predict(model: torch.nn.Module, images: torch.Tensor) -> np.ndarray:
-    model.eval()
-    return torch.cat([model(batch) for batch in images.split(128)]).argmax(dim=1).numpy()
-
-
-def train(job: Job, threads: int) -> tuple[np.ndarray, float]:
-    """Test predictions, and the seconds taken once the tensors and weights were in memory."""
-    torch.set_num_threads(threads)
-    recipe, size = job.recipe, job.recipe.preprocessing.input_size
-    (images, targets), validation, test = (
-        load(split, size) for split in (job.train, job.validation, job.test)
-    )
+def network(job: Job, device: torch.device) -> tuple[torch.nn.Module, Callable]:
+    """A method borrows medlib's weights, and none of its forward code."""
+    if job.model.method != "stock":
+        size = job.recipe.preprocessing.input_size
+        model = build(job.model, len(job.classes), size, job.seed, device)
+        return model, partial(plain_logits, job.model.method, model)
     model = timm.create_model(f"local-dir:{job.model.backbones[0].folder}", pretrained=True)
     torch.manual_seed(job.seed)
     model.reset_classifier(len(job.classes))
+    return model.to(device), model
+
+
+def train(
+    job: Job, device: str = "cpu", bfloat16: bool = False, data_loader: bool = False
+) -> tuple[np.ndarray, float]:
+    """Test predictions, and the seconds taken once the tensors and weights were in memory."""
+    recipe, inputs = job.recipe, job.recipe.preprocessing
+    (images, targets), validation, test = (
+        [part.to(device) for part in load(split, inputs.input_size, inputs.scale_by_maximum)]
+        for split in (job.train, job.validation, job.test)
+    )
+    model, forward = network(job, torch.device(device))
+    forward = torch.autocast(images.device.type, torch.bfloat16, bfloat16)(forward)
+
+    @torch.no_grad()
+    def predict(images: torch.Tensor) -> np.ndarray:
+        model.eval()
+        logits = [forward(batch) for batch in images.split(recipe.batch_size)]
+        return torch.cat(logits).float().cpu().numpy()
 
     start = time.perf_counter()
-    optimizer = torch.optim.AdamW(
-        model.parameters(), recipe.learning_rate, weight_decay=recipe.weight_decay
-    )
-    schedule = torch.optim.lr_scheduler.StepLR(optimizer, step_size=5, gamma=0.1)
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, weight_decay=recipe.weight_decay)
     generator = torch.Generator().manual_seed(job.seed)
     best_score, best_state = -1.0, {}
-    for _ in range(recipe.epochs):
+    for epoch in range(recipe.epochs):
         model.train()
-        for rows in torch.randperm(len(images), generator=generator).split(recipe.batch_size):
-            if len(rows) > 1:
-                optimizer.zero_grad()
-                functional.cross_entropy(model(images[rows]), targets[rows]).backward()
-                optimizer.step()
-        schedule.step()
-        score = balanced_accuracy_score(validation[1], predict(model, validation[0]))
+        order = torch.randperm(len(images), generator=generator).split(recipe.batch_size)
+        batches = ((images[rows], targets[rows]) for rows in order)
+        if data_loader:
+            batches = DataLoader(TensorDataset(images, targets), recipe.batch_size, shuffle=True)
+        for step, (batch, answers) in enumerate(batches):
+            if len(batch) < 2:
+                continue
+            factor = recipe.schedule.rate_factor(epoch + (step + 0.5) / len(order), recipe.epochs)
+            optimizer.param_groups[0]["lr"] = recipe.learning_rate * factor
+            if recipe.shift_fraction:
+                moved = shift(batch.movedim(1, 3), recipe.shift_fraction, torch.rand(len(batch), 2))
+                batch = moved.movedim(3, 1).contiguous()
+            if recipe.augmentation:
+                batch = augment(batch, recipe.augmentation, torch.rand(len(batch), 3))
+            optimizer.zero_grad()
+            functional.cross_entropy(forward(batch).float(), answers).backward()
+            optimizer.step()
+        score = metrics.score(
+            recipe.validation_metric, predict(validation[0]), job.validation.targets
+        )
         if score > best_score:
             best_score, best_state = score, copy.deepcopy(model.state_dict())
     model.load_state_dict(best_state)
-    return predict(model, test[0]), time.perf_counter() - start
+    return predict(test[0]).argmax(axis=1), time.perf_counter() - start
+
+
+def on_each_core(
+    jobs: Sequence[Job], cores: int, **options: bool
+) -> list[tuple[np.ndarray, float]]:
+    """One single-threaded process a core, which is faster than one process on all of them."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(cores, spawn, torch.set_num_threads, (1,)) as pool:
+        return list(pool.map(partial(train, **options), jobs))

@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+# Starts the message of a failure that trying again would only repeat.
+DIVERGED = "diverged"
+
 
 class MedlibError(Exception):
     def _render_traceback_(self) -> list[str]:

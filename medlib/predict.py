@@ -33,7 +33,7 @@ def predict(model: str | Path, images: str | Path | Iterable[str | Path]) -> pd.
         raise InputError("There is no image to classify.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     saved = load_model(Path(model).expanduser(), device)
-    side, size = saved.preprocessing.image_size, prediction_batch(saved.preprocessing)
+    side, size = saved.preprocessing.image_size, prediction_batch(saved.preprocessing, device)
     named, volumes, problems = [], [], {}
 
     def squares() -> Iterator[np.ndarray]:

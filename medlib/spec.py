@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -84,6 +84,18 @@ class Augmentation:
 
 
 @dataclass(frozen=True)
+class Correction:
+    """Adds `strength` × log p(label | domain) to the logits in training and validation only.
+
+    The probabilities are counted on the training rows, and mixed with a share `smoothing` of even
+    ones. This is Menon et al.'s logit adjustment, with one prior for each domain.
+    """
+
+    strength: float
+    smoothing: float
+
+
+@dataclass(frozen=True)
 class Recipe:
     """How to train. The defaults are the multi-domain paper's for MedMNIST (section 3.1.1)."""
 
@@ -93,15 +105,27 @@ class Recipe:
     # A method with a frozen prefix sees each image in only this many views, which it caches.
     cached_views: int | None = None
     class_weights: bool = False
+    correction: Correction | None = None
+    # Draw from every class × domain cell equally often.
+    balanced_cells: bool = False
+    # The step size with which group DRO moves the loss towards the worst cells.
+    group_dro: float | None = None
+    # An epoch draws this many images, where that is not each image once.
+    epoch_images: int | None = None
     optimizer: Literal["adamw"] = "adamw"
     learning_rate: float = 1e-3
     weight_decay: float = 1e-3
     schedule: StepDecay | Cosine = StepDecay()
     batch_size: int = 128
     epochs: int = 25
-    precision: Literal["float32"] = "float32"
+    # Mixed precision multiplies in 16 bits where the hardware can. Weights stay float32.
+    precision: str = "mixed"
     # The first epoch with the best value on the validation rows is kept.
     validation_metric: str = "balanced_accuracy"
+
+    @property
+    def reads_domains(self) -> bool:
+        return bool(self.correction or self.balanced_cells or self.group_dro)
 
 
 @dataclass(frozen=True)
@@ -109,14 +133,17 @@ class Examples:
     """Images as positions in a cached uint8 array (images, side, side, channels).
 
     `targets` are class numbers or, with several labels an image, 0 or 1 for each class, or -1 where
-    that is uncertain. `volumes` number the slices' volumes, if there are any.
+    that is uncertain. `volumes` number the slices' volumes, if there are any. `whole` is a larger
+    set, whose cached features serve all its subsets.
     """
 
     pixels: Path
     positions: np.ndarray
     targets: np.ndarray
+    domains: np.ndarray
     digest: str
     volumes: np.ndarray | None = None
+    whole: "Examples | None" = None
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -124,7 +151,8 @@ class Examples:
     def take(self, rows: np.ndarray) -> "Examples":
         digest = digest_of(self.digest, rows.tolist())
         volumes = None if self.volumes is None else self.volumes[rows]
-        return Examples(self.pixels, self.positions[rows], self.targets[rows], digest, volumes)
+        columns = self.positions[rows], self.targets[rows], self.domains[rows]
+        return Examples(self.pixels, *columns, digest, volumes)
 
     def scored(self) -> np.ndarray:
         """The rows that count in a score: one for each volume."""
@@ -139,6 +167,10 @@ class Rows(Hashable, Protocol):
     @property
     def digest(self) -> str:
         """Hash of the rows' pixels and targets."""
+
+    @property
+    def whole(self) -> "Rows":
+        """The rows that these were cut from, if other runs take other cuts of them."""
 
     def __len__(self) -> int: ...
 
@@ -171,6 +203,8 @@ class Job:
     store: Path | None = None
     keep_weights: bool = False
     model_folder: Path | None = None
+    # Without CUDA graphs or compilation, for a second try.
+    plain: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,17 +218,25 @@ class Run:
     def key(self) -> str:
         """Hash of everything that decides the predictions, and of nothing else."""
         rows = self.selection
+        contents = [rows.classes, rows.train.digest, rows.validation.digest, rows.test.digest]
+        if self.recipe.reads_domains:
+            domains = np.append(rows.train.examples().domains, rows.validation.examples().domains)
+            contents.append(hashlib.sha256(domains.astype("<i4").tobytes()).hexdigest())
         return digest_of(
             NUMERICS_VERSION,
-            [rows.classes, rows.train.digest, rows.validation.digest, rows.test.digest],
+            contents,
             settings(self.model),
             settings(self.recipe),
             self.seed,
         )
 
     @property
+    def epoch_images(self) -> int:
+        return self.recipe.epoch_images or len(self.selection.train)
+
+    @property
     def image_passes(self) -> int:
-        return len(self.selection.train) * self.recipe.epochs
+        return self.epoch_images * self.recipe.epochs
 
     @property
     def image_effort(self) -> float:
@@ -206,8 +248,12 @@ class Run:
         return self.image_passes * self.image_effort
 
     def job(self, store: Path | None = None, **options: Any) -> Job:
+        def examples(split: Rows) -> Examples:
+            whole = split.whole.examples() if self.recipe.cached_views else None
+            return replace(split.examples(), whole=whole)
+
         rows = self.selection
-        splits = rows.train.examples(), rows.validation.examples(), rows.test.examples()
+        splits = examples(rows.train), examples(rows.validation), examples(rows.test)
         return Job(
             self.key, self.model, self.recipe, self.seed, rows.classes, *splits, store, **options
         )

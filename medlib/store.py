@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -73,34 +73,37 @@ class Store:
             arrays[f"{split}_logits"] = values.clip(-6e4, 6e4).astype(np.float16)
             arrays[f"{split}_predicted"] = values.argmax(axis=1).astype(np.int16)
         header = {"format_version": str(FORMAT_VERSION), "record": json.dumps(asdict(record))}
-        with publishing(self._path(key)) as partial:
+        with publishing(self.path(key)) as partial:
             save_file(arrays, partial, header)
         self.checkpoint(key).unlink(missing_ok=True)
 
     def record(self, key: str) -> Record | None:
         """None when the run is not stored, or its file was damaged and has to be made again."""
         try:
-            with safe_open(self._path(key), "numpy") as file:
+            with safe_open(self.path(key), "numpy") as file:
                 header = file.metadata()
         except (FileNotFoundError, SafetensorError):
             return None
         if int(header["format_version"]) > FORMAT_VERSION:
-            raise InputError(f"{self._path(key)} was written by a newer medlib. Upgrade medlib.")
+            raise InputError(f"{self.path(key)} was written by a newer medlib. Upgrade medlib.")
         return Record(**json.loads(header["record"]))
+
+    def finished(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if self.path(key).exists() and self.record(key)]
 
     def predicted(self, key: str, split: str = "test") -> np.ndarray:
         """The predicted class of each of the run's rows, in manifest order."""
-        with safe_open(self._path(key), "numpy") as file:
+        with safe_open(self.path(key), "numpy") as file:
             return file.get_tensor(f"{split}_predicted")
 
     def logits(self, key: str, split: str = "test") -> np.ndarray:
-        with safe_open(self._path(key), "numpy") as file:
+        with safe_open(self.path(key), "numpy") as file:
             logits = file.get_tensor(f"{split}_logits").astype(float)
         # Half precision can tie two logits, and the prediction was taken before rounding.
         logits[np.arange(len(logits)), self.predicted(key, split)] += 1e-9
         return logits
 
-    def _path(self, key: str) -> Path:
+    def path(self, key: str) -> Path:
         return self.root / "runs" / key[:2] / f"{key}.safetensors"
 
 

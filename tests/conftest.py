@@ -1,20 +1,19 @@
 import functools
 import http.server
-import json
 import shutil
 import threading
+from dataclasses import replace
 
 import pytest
-import timm
 import torch
 from hypothesis import settings
-from safetensors.torch import save_file
 
+from benchmarks.invented import write_backbone
 from medlib.data.pixels import PixelCache
 from medlib.models.checkpoints import find_vit
 from medlib.spec import Preprocessing
 from medlib.store import Store
-from medlib.studies import YourGrid
+from medlib.studies import YourGrid, YourTask
 from tests.helpers import ROOT, write_table
 
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
@@ -25,29 +24,9 @@ torch.set_num_threads(1)  # as in a worker
 @pytest.fixture(scope="session")
 def make_backbone(tmp_path_factory):
     """Random weights in timm's folder format, so that no test needs the network."""
-
-    def make(architecture, **model_args):
-        folder = tmp_path_factory.mktemp(architecture)
-        torch.manual_seed(0)
-        network = timm.create_model(architecture, **model_args)
-        for name, weight in network.named_parameters():
-            # As timm starts them, a ViT's features hardly depend on the image.
-            if architecture.startswith("vit") and name.endswith("weight") and weight.ndim > 1:
-                torch.nn.init.kaiming_normal_(weight, nonlinearity="linear")
-            if name == "pos_embed":
-                torch.nn.init.normal_(weight)
-        keep = "input_size", "fixed_input_size", "first_conv", "classifier", "mean", "std"
-        config = {
-            "architecture": architecture,
-            "num_classes": network.num_classes,
-            "model_args": model_args,
-            "pretrained_cfg": {name: network.pretrained_cfg[name] for name in keep},
-        }
-        (folder / "config.json").write_text(json.dumps(config))
-        save_file(network.state_dict(), folder / "model.safetensors")
-        return folder
-
-    return make
+    return lambda name, **arguments: write_backbone(
+        tmp_path_factory.mktemp(name), name, **arguments
+    )
 
 
 @pytest.fixture(scope="session")
@@ -108,6 +87,7 @@ def miniature(tmp_path, tiny_resnet):
         "out": str(tmp_path / "out"),
         "epochs": 2,
         "device": "cpu",
+        "precision": "float32",
     }
 
 
@@ -115,6 +95,27 @@ def miniature(tmp_path, tiny_resnet):
 def make_study(miniature, table):
     small = {"data": table, "sampling_percents": [100], "ood_levels": [0, 100]}
     return lambda **changes: YourGrid(**miniature | small | changes)
+
+
+@pytest.fixture
+def make_grid_job(make_study):
+    """The pooled model's training at level 0, with `recipe` changed."""
+
+    def make(recipe=None, **changes):
+        [run] = make_study(models=["multi-domain"], ood_levels=[0], **changes).runs.values()
+        return replace(run, recipe=replace(run.recipe, **recipe or {})).job()
+
+    return make
+
+
+@pytest.fixture
+def make_task_job(miniature_task, table):
+    def make(method, options=None, **changes):
+        chosen = {"data": table, "methods": [method], "method_options": {method: options or {}}}
+        [run] = YourTask(**miniature_task | chosen | changes).runs.values()
+        return run.job()
+
+    return make
 
 
 @pytest.fixture(scope="session")

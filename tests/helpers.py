@@ -8,15 +8,24 @@ import nibabel
 import numpy as np
 import pandas as pd
 import pydicom
+import torch
 from PIL import Image
 
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import INDEX, Pixels
 from medlib.spec import Preprocessing
 from medlib.store import Record
+from medlib.train import loop
+from medlib.train.turns import finish
 
+CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[1]
 LABELS, DOMAINS = ("cyst", "mass", "normal"), ("axial", "coronal")
+
+
+def train(job):
+    """Its logits by split, and its record."""
+    return finish([loop.train(job, CPU)], CPU)[0]
 
 
 def striped_image(label_number, rng, side=28):

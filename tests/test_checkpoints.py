@@ -20,8 +20,8 @@ from medlib.models.saved import load_model
 from medlib.models.tower import Tower
 from medlib.studies import YourTask
 from medlib.train import loop
+from tests.helpers import CPU, train
 
-CPU = torch.device("cpu")
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
@@ -225,8 +225,8 @@ def test_unfit_backbones_are_refused_before_training(
 def saved_model(parameters, folder, method):
     [run] = YourTask(**parameters, methods=[method], learning_rates=[0.01]).runs.values()
     job = run.job(folder, keep_weights=True, model_folder=folder / "model")
-    loop.train(job, CPU)
-    loop.export(job, CPU)
+    train(job)
+    loop.export(CPU, job)
     return job
 
 

@@ -13,18 +13,9 @@ from medlib.spec import Augmentation, Cosine, Preprocessing
 from medlib.train import loop
 from medlib.train.batches import augment, prepare, shift
 from medlib.train.learner import Learner
-
-CPU = torch.device("cpu")
-
-
-@pytest.fixture
-def make_job(make_study):
-    def make(**changes):
-        study = make_study(models=["multi-domain"], ood_levels=[0], **changes)
-        [run] = study.runs.values()
-        return run.job()
-
-    return make
+from medlib.train.processor import product_type
+from tests import helpers
+from tests.helpers import CPU
 
 
 def first(examples, count):
@@ -32,58 +23,58 @@ def first(examples, count):
 
 
 def train(job):
-    logits, record = loop.train(job, CPU)
+    logits, record = helpers.train(job)
     return logits["test"], record
 
 
-def test_predicts_as_the_plain_loop_does(make_job):
-    job = make_job(epochs=7, batch_size=12, learning_rates=[2e-3])
+def test_predicts_as_the_plain_loop_does(make_grid_job):
+    job = make_grid_job(epochs=7, batch_size=12, learning_rates=[2e-3])
     logits, record = train(job)
-    expected, _ = plain_loop.train(job, torch.get_num_threads())
+    expected, _ = plain_loop.train(job)
 
     assert record.history[-1]["loss"] < record.history[0]["loss"]
     assert len(set(expected)) > 1
     assert logits.argmax(axis=1).tolist() == expected.tolist()
 
 
-def test_rate_falls_tenfold_every_five_epochs(make_job):
-    job = make_job()
+def test_rate_falls_tenfold_every_five_epochs(make_grid_job):
+    job = make_grid_job()
     learner, rates = Learner(job, CPU), []
     for epoch in 0, 4, 5, 24:
-        learner.train_epoch(learner.inputs(job.train), epoch, lambda images: None)
-        rates.append(learner.optimizer.param_groups[0]["lr"])
+        list(learner.train_epoch(learner.inputs(job.train), epoch))
+        rates.append(learner.optimizer.param_groups[0]["lr"].item())
 
     assert rates == pytest.approx([1e-3, 1e-3, 1e-4, 1e-7])
 
 
-def test_keeps_the_first_epoch_with_the_best_validation_score(make_job, monkeypatch):
+def test_keeps_the_first_epoch_with_the_best_validation_score(make_grid_job, monkeypatch):
     scores = iter([0.2, 0.9, 0.9, 0.5, 0.2, 0.9])
     monkeypatch.setattr(loop.metrics, "score", lambda *arguments: next(scores))
-    logits, record = train(make_job(epochs=4))
-    stopped_there, _ = train(make_job(epochs=2))
+    logits, record = train(make_grid_job(epochs=4))
+    stopped_there, _ = train(make_grid_job(epochs=2))
 
     assert (record.kept_epoch, record.validation_score) == (2, 0.9)
     np.testing.assert_array_equal(logits, stopped_there)
 
 
-def test_without_validation_keeps_the_last_epoch(make_job):
-    job = make_job(epochs=3)
+def test_without_validation_keeps_the_last_epoch(make_grid_job):
+    job = make_grid_job(epochs=3)
     _, record = train(replace(job, validation=first(job.validation, 0)))
 
     assert (record.kept_epoch, record.validation_score) == (3, None)
 
 
 @pytest.mark.parametrize(("images", "steps"), [(9, [4, 4]), (10, [4, 4, 2])])
-def test_last_batch_trains_unless_it_holds_one_image(make_job, monkeypatch, images, steps):
-    job, sizes = make_job(epochs=1, batch_size=4), []
-    monkeypatch.setattr(Learner, "step", lambda *a: sizes.append(len(a[2])) or torch.ones(()))
+def test_last_batch_trains_unless_it_holds_one_image(make_grid_job, monkeypatch, images, steps):
+    job, sizes = make_grid_job(epochs=1, batch_size=4), []
+    monkeypatch.setattr(Learner, "step", lambda *a: sizes.append(len(a[2])))
     train(replace(job, train=first(job.train, images)))
 
     assert sizes == steps
 
 
-def test_pixels_larger_than_memory_train(make_job, tmp_path):
-    job, count = make_job(), 2 * psutil.virtual_memory().total // 28**2
+def test_pixels_larger_than_memory_train(make_grid_job, tmp_path):
+    job, count = make_grid_job(), 2 * psutil.virtual_memory().total // 28**2
     # A sparse file, which takes no room on disk.
     huge = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.uint8, (count, 28, 28, 1))
     far = np.linspace(0, count - 1, len(job.train)).astype(int)
@@ -93,9 +84,9 @@ def test_pixels_larger_than_memory_train(make_job, tmp_path):
     np.testing.assert_array_equal(train(replace(job, train=moved))[0], train(job)[0])
 
 
-def test_divergence_is_an_error_and_not_a_score(make_job):
+def test_divergence_is_an_error_and_not_a_score(make_grid_job):
     with pytest.raises(RunError, match="diverged"):
-        train(make_job(learning_rates=[1e30]))
+        train(make_grid_job(learning_rates=[1e30]))
 
 
 @pytest.mark.parametrize(
@@ -107,9 +98,9 @@ def test_divergence_is_an_error_and_not_a_score(make_job):
     ],
 )
 def test_a_saved_model_gives_the_same_logits_in_stock_timm(
-    make_job, make_backbone, tmp_path, architecture, arguments
+    make_grid_job, make_backbone, tmp_path, architecture, arguments
 ):
-    job = make_job(backbone=make_backbone(architecture, **arguments))
+    job = make_grid_job(backbone=make_backbone(architecture, **arguments))
     job = replace(
         job,
         store=tmp_path,
@@ -118,7 +109,7 @@ def test_a_saved_model_gives_the_same_logits_in_stock_timm(
         recipe=replace(job.recipe, weight_decay=9),
     )
     logits, _ = train(job)
-    loop.export(job, CPU)
+    loop.export(CPU, job)
 
     stock = timm.create_model(f"local-dir:{job.model_folder}", pretrained=True).eval()
     images, _ = plain_loop.load(job.test, 32)
@@ -139,7 +130,7 @@ def test_each_image_is_scaled_by_its_own_maximum_then_enlarged():
 def test_shift_moves_each_image_by_at_most_its_fraction():
     pixels = torch.zeros(400, 20, 20, 3, dtype=torch.uint8)
     pixels[:, 10, 7] = torch.tensor([1, 2, 3], dtype=torch.uint8)
-    moved = shift(pixels, 0.1, torch.Generator().manual_seed(0))
+    moved = shift(pixels, 0.1, torch.rand(400, 2, generator=torch.Generator().manual_seed(0)))
 
     image, row, column = (moved[..., 2] == 3).nonzero().T
     assert image.tolist() == list(range(400))
@@ -163,3 +154,26 @@ def test_cosine_warms_up_for_a_tenth_and_ends_at_zero():
     factors = [Cosine().rate_factor(epoch, 100) for epoch in (0, 5, 10, 55, 100)]
 
     assert factors == pytest.approx([0, 0.5, 1, 0.5, 0])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_mixed_precision_learns_what_float32_does(make_grid_job, monkeypatch, dtype):
+    job = make_grid_job(epochs=5, batch_size=12, learning_rates=[0.01])
+    exact, _ = train(job)
+    monkeypatch.setattr("medlib.train.learner.product_type", lambda *_: dtype)
+    rounded, record = train(job)
+
+    assert f"torch.{record.provenance['precision']}" == str(dtype)
+    assert not np.array_equal(rounded, exact)
+    assert rounded.argmax(axis=1).tolist() == exact.argmax(axis=1).tolist()
+    assert exact.argmax(axis=1).tolist() == job.test.targets.tolist()
+
+
+@pytest.mark.parametrize(
+    ("major", "expected"), [(9, torch.bfloat16), (7, torch.float16), (6, torch.float32)]
+)
+def test_each_generation_of_card_multiplies_in_its_own_type(monkeypatch, major, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+
+    assert product_type("mixed", torch.device("cuda:0")) == expected
+    assert product_type("float32", torch.device("cuda:0")) == torch.float32

@@ -15,13 +15,12 @@ from medlib.models.methods import METHODS
 from medlib.models.saved import load_model
 from medlib.report.task_results import total_params
 from medlib.spec import Backbone, ModelSpec
-from medlib.studies import YourTask
 from medlib.train import loop
-from medlib.train.batches import Images
+from medlib.train.batches import Images, draw
 from medlib.train.learner import Learner
+from tests.helpers import CPU, train
 from tests.plain_methods import plain_logits
 
-CPU = torch.device("cpu")
 ADAPTERS = r"adapters\.|medical_adapters\."
 # For each method and its other forms: the names of the parameters that train, beside the head.
 CONTRACT = [
@@ -48,21 +47,11 @@ CONTRACT = [
 
 
 @pytest.fixture
-def make_job(miniature_task, table):
-    def make(method, options=None, **changes):
-        chosen = {"data": table, "methods": [method], "method_options": {method: options or {}}}
-        [run] = YourTask(**miniature_task | chosen | changes).runs.values()
-        return run.job()
-
-    return make
-
-
-@pytest.fixture
-def make_model(make_job, tiny_vits):
+def make_model(make_task_job, tiny_vits):
     """In float64 and evaluation mode, with every trainable weight moved off its start."""
 
     def make(method, backbone="general", options=None, medical="medical"):
-        job = make_job(
+        job = make_task_job(
             method, options, backbone=tiny_vits[backbone], medical_backbone=tiny_vits[medical]
         )
         model = networks.build(job.model, 3, 32, 0, CPU).double().eval()
@@ -83,8 +72,8 @@ def test_the_contract_covers_every_method():
 
 
 @pytest.mark.parametrize(("method", "options", "intended"), CONTRACT)
-def test_contract(make_job, tmp_path, method, options, intended):
-    job = make_job(
+def test_contract(make_task_job, tmp_path, method, options, intended):
+    job = make_task_job(
         method,
         options,
         augment=False,
@@ -102,17 +91,17 @@ def test_contract(make_job, tmp_path, method, options, intended):
     trained = {name for name in weights if re.match(rf"head\.|{intended}", name)}
     moved = set()
     for _ in range(2):
-        learner.step(learner.inputs(tiny, training=True), torch.arange(9))
+        learner.step(learner.inputs(tiny, training=True), *next(learner.batches(30)))
         moved |= {name for name, w in weights.items() if w.grad is not None and w.grad.any()}
     assert {name for name, weight in weights.items() if weight.requires_grad} == trained == moved
     assert {name for name in weights if not weights[name].equal(before[name])} == trained
 
     job = replace(job, store=tmp_path, keep_weights=True, model_folder=tmp_path / "model")
-    logits, record = loop.train(job, CPU)
+    logits, record = train(job)
     assert logits["test"].argmax(axis=1).tolist() == tiny.targets.tolist()
     assert record.sizes["trainable"] == sum(weights[name].numel() for name in trained)
 
-    loop.export(job, CPU)
+    loop.export(CPU, job)
     reloaded = load_model(tmp_path / "model", CPU).classifier
     with torch.no_grad():
         again = reloaded(Images(tiny, job.recipe, CPU).batch(torch.arange(9)))
@@ -169,8 +158,8 @@ def test_recorded_gates_are_those_of_the_last_images_predicted(make_model, image
     np.testing.assert_allclose(model.diagnostics()["gates"], (first + second) / 2)
 
 
-def test_gates_take_no_weight_decay(make_job):
-    learner = Learner(make_job("gmoe"), CPU)
+def test_gates_take_no_weight_decay(make_task_job):
+    learner = Learner(make_task_job("gmoe"), CPU)
     decays = {id(p): g["weight_decay"] for g in learner.optimizer.param_groups for p in g["params"]}
 
     assert decays[id(learner.model.mixers[0].logit)] == 0
@@ -212,27 +201,25 @@ def test_the_papers_total_params_for_vit_b(
 
 @pytest.mark.parametrize("method", ["mlp3", "partial1"])
 def test_cached_features_train_as_the_same_views_computed_afresh(
-    make_job, tmp_path, monkeypatch, method
+    make_task_job, tmp_path, monkeypatch, method
 ):
-    job = make_job(method, epochs=3)
-    afresh, _ = loop.train(job, CPU)
-    cached, _ = loop.train(replace(job, store=tmp_path), CPU)
+    job = make_task_job(method, epochs=3)
+    afresh, _ = train(job)
+    cached, _ = train(replace(job, store=tmp_path))
     np.testing.assert_allclose(cached["test"], afresh["test"], atol=1e-3)
 
     # Another seed and rate read the same cache.
     monkeypatch.delattr(type(Learner(job, CPU).model.tower), "embed")
-    loop.train(
-        replace(job, store=tmp_path, seed=1, recipe=replace(job.recipe, learning_rate=1)), CPU
-    )
+    train(replace(job, store=tmp_path, seed=1, recipe=replace(job.recipe, learning_rate=1)))
     assert len(list(tmp_path.glob("features/*"))) == 4 + 2
 
 
-def test_cached_views_differ_and_the_first_is_the_image_itself(make_job, tmp_path):
-    job = replace(make_job("linear"), store=tmp_path)
+def test_cached_views_differ_and_the_first_is_the_image_itself(make_task_job, tmp_path):
+    job = replace(make_task_job("linear"), store=tmp_path)
     learner, one = Learner(job, CPU), torch.zeros(40, dtype=torch.long)
     features = learner.inputs(job.train, training=True)
 
-    assert len(features.batch(one, learner.generator).unique(dim=0)) == 4
+    assert len(features.batch(one, draw(40, learner.generator)).unique(dim=0)) == 4
     assert_close(
         features.batch(one), learner.model.tower(Images(job.train, job.recipe, CPU).batch(one))
     )
@@ -240,27 +227,39 @@ def test_cached_views_differ_and_the_first_is_the_image_itself(make_job, tmp_pat
 
 @pytest.mark.parametrize("method", ["full", "mlp3", "sidetune", "gmoe", "stock"])
 def test_an_interrupted_run_goes_on_from_its_last_epoch_to_the_same_result(
-    make_job, make_study, tmp_path, monkeypatch, method
+    make_task_job, make_grid_job, tmp_path, monkeypatch, method
 ):
     monkeypatch.setattr("medlib.train.checkpoint.LONG_RUN_SECONDS", 0)
     monkeypatch.setattr("medlib.train.checkpoint.TRAINING_PER_WRITING", 0)
     if method == "stock":
-        job = next(iter(make_study(epochs=5, batch_size=32).runs.values())).job()
+        job = make_grid_job({"group_dro": 0.1, "balanced_cells": True}, epochs=5, batch_size=32)
     else:
-        job = make_job(method, epochs=5)
-    expected, whole = loop.train(replace(job, store=tmp_path / "whole"), CPU)
+        job = make_task_job(method, epochs=5)
+    expected, whole = train(replace(job, store=tmp_path / "whole"))
     job, seen = replace(job, store=tmp_path / "cut"), []
 
-    def die_in_the_fourth_epoch(images):
-        seen.append(images)
-        if sum(seen) > 3 * len(job.train):
-            raise KeyboardInterrupt
+    work = loop.train(job, CPU)
+    while sum(seen) <= 3 * len(job.train):
+        seen.append(next(work))
+    done_before = next(loop.train(job, CPU))
+    logits, resumed = train(job)
 
-    with pytest.raises(KeyboardInterrupt):
-        loop.train(job, CPU, die_in_the_fourth_epoch)
-    seen.clear()
-    logits, resumed = loop.train(job, CPU, seen.append)
-
-    assert (seen[0], sum(seen)) == (3 * len(job.train), 5 * len(job.train))
+    assert done_before == 3 * len(job.train)
     assert (resumed.history, resumed.kept_epoch) == (whole.history, whole.kept_epoch)
     np.testing.assert_array_equal(logits["test"], expected["test"])
+
+
+def test_training_one_run_leaves_the_next_ones_backbone_as_it_was(make_task_job):
+    job = make_task_job("linear")
+    before, _ = train(job)
+    train(make_task_job("full", learning_rates=[0.1]))
+
+    np.testing.assert_array_equal(train(job)[0]["test"], before["test"])
+
+
+def test_long_sequences_attend_as_short_ones_do(make_model, images, monkeypatch):
+    model = make_model("vpt-deep").float()
+    expected = model(images.float())
+    monkeypatch.setattr("medlib.models.tower.MOST_UNFUSED_TOKENS", 0)
+
+    assert_close(model(images.float()), expected, atol=1e-4, rtol=0)

@@ -12,7 +12,8 @@ import timm
 
 from medlib.errors import InputError, RunError
 from medlib.studies import YourGrid
-from medlib.sweep import pool
+from medlib.sweep import devices, pool
+from medlib.sweep.local import run_missing
 from tests.helpers import write_table
 
 
@@ -98,14 +99,31 @@ def test_two_studies_share_a_store_and_the_work(settings, undisturbed, tmp_path)
         )
 
 
-def test_a_dead_worker_costs_one_run_which_is_reported(settings, tmp_path):
-    def kill_worker():
-        wait_for_runs(tmp_path, 1)
+def kill_worker_midway(folder):
+    def kill():
+        wait_for_runs(folder, 1)
+        time.sleep(0.05)
         for child in psutil.Process().children():
             if "medlib.sweep.worker" in child.cmdline():
                 child.kill()
 
-    threading.Thread(target=kill_worker, daemon=True).start()
+    threading.Thread(target=kill, daemon=True).start()
+
+
+def test_runs_that_share_a_worker_score_as_they_do_alone_even_if_it_dies(
+    settings, undisturbed, tmp_path
+):
+    study = YourGrid(**settings, store=tmp_path, out=tmp_path)
+    kill_worker_midway(tmp_path)
+    outcome = run_missing(study.runs.values(), study.store, ["cpu:0"] * 4)
+
+    assert (len(outcome.trained), outcome.failures) == (15, {})
+    assert {why.split(":")[0] for why in outcome.first_failures} == {"died"}
+    pd.testing.assert_frame_equal(study.run().scores, undisturbed[1].scores)
+
+
+def test_a_dead_worker_costs_one_run_which_is_reported(settings, tmp_path):
+    kill_worker_midway(tmp_path)
     with pytest.raises(RunError, match=r"(?s)1 of 15 trainings failed.*seed 42: died"):
         YourGrid(**settings, store=tmp_path, out=tmp_path, workers=1).run()
 
@@ -136,18 +154,19 @@ def test_a_backbone_that_cannot_run_is_refused_when_the_plan_is_costed(make_stud
 
 
 @pytest.mark.parametrize(
-    ("gpus", "device", "workers", "expected"),
+    ("gpus", "device", "workers", "step_bytes", "expected"),
     [
-        (2, "auto", None, ["cuda:0", "cuda:1"]),
-        (2, "cuda", 3, ["cuda:0", "cuda:1", "cuda:0"]),
-        (2, "cuda:1", None, ["cuda:1"]),
-        (2, "cpu", 1, ["cpu"]),
-        (0, "auto", 3, ["cpu"] * 3),
+        (2, "auto", None, 1e10, ["cuda:0", "cuda:1"]),
+        (2, "auto", None, 1e8, ["cuda:0", "cuda:1"] * 8),
+        (2, "cuda", 3, 1e8, ["cuda:0", "cuda:1", "cuda:0"]),
+        (2, "cuda:1", None, 1e10, ["cuda:1"]),
+        (2, "cpu", 1, 0, ["cpu"]),
+        (0, "auto", 3, 0, ["cpu"] * 3),
     ],
 )
-def test_workers_are_spread_over_devices(monkeypatch, gpus, device, workers, expected):
-    monkeypatch.setattr(pool, "_gpu_count", lambda: gpus)
+def test_workers_are_spread_over_devices(monkeypatch, gpus, device, workers, step_bytes, expected):
+    monkeypatch.setattr(devices, "_gpu_count", lambda: gpus)
 
-    assert pool.worker_devices(device, workers) == expected
+    assert devices.worker_devices(device, workers, step_bytes) == expected
     with pytest.raises(InputError, match="no cuda:2"):
-        pool.worker_devices("cuda:2", None)
+        devices.worker_devices("cuda:2", None)

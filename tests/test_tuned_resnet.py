@@ -78,11 +78,22 @@ def test_float32_logits_are_as_exact_as_float32_allows():
     assert_close(logits.double(), stock.double()(images.double()), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize(("side", "stride"), [(4, 1), (2, 1), (8, 2)])
+@pytest.mark.parametrize(("side", "stride"), [(8, 1), (4, 1), (2, 1), (8, 2)])
 def test_the_form_for_gpus_is_the_stock_convolution(side, stride):
     conv, maps = torch.nn.Conv2d(5, 7, 3, stride, 1, bias=False), torch.rand(2, 5, side, side)
 
     assert_close(cheaper_form(conv, side).by_library(maps), conv(maps))
+
+
+@pytest.mark.parametrize("side", range(2, 9))
+def test_transformed_convolutions_round_little_more_than_direct_ones(side):
+    torch.manual_seed(0)
+    conv, maps = torch.nn.Conv2d(32, 32, 3, 1, 1, bias=False), torch.randn(8, 32, side, side)
+    exact = conv(maps)
+    with torch.autocast("cpu"):
+        errors = [(form(maps) - exact).norm() for form in (cheaper_form(conv, side), conv)]
+
+    assert errors[0] < 4 * errors[1]
 
 
 def test_resnet18_at_32_px_trains_4_of_its_11_million_weights():

@@ -1,20 +1,45 @@
 """The multi-domain paper's experiment (sections 2.3 and 2.4), from its coordinates to runs."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from medlib.data.manifest import Manifest
 from medlib.data.selection import Quota, Shuffle, percent_of
-from medlib.spec import SMALLEST_BATCH, Candidates, ModelSpec, Recipe, Run, Selection
+from medlib.spec import SMALLEST_BATCH, Candidates, Correction, ModelSpec, Recipe, Run, Selection
 
 POOLED, SPECIALIZED, UPSAMPLED = "multi-domain", "specialized", "specialized-upsampled"
-MODELS = (POOLED, SPECIALIZED, UPSAMPLED)
+MATCHED, CORRECTED = "specialized-matched", "multi-domain-corrected"
 
 Domains = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A way to train on the grid. `changes` are made to the study's recipe.
+
+    An `upsampled` specialist gets as many images as the pooled model, and a `matched` one takes as
+    many steps on the images that it has.
+    """
+
+    pooled: bool = True
+    upsampled: bool = False
+    matched: bool = False
+    changes: Mapping[str, Any] = field(default_factory=dict)
+
+
+CORRECTION = Correction(1, 0.01)
+MODELS = {
+    POOLED: Contender(),
+    SPECIALIZED: Contender(pooled=False),
+    UPSAMPLED: Contender(pooled=False, upsampled=True),
+    MATCHED: Contender(pooled=False, matched=True),
+    CORRECTED: Contender(changes={"correction": CORRECTION}),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +57,8 @@ class Amount:
     validation: np.ndarray
 
     def __str__(self) -> str:
-        name, percent = self.columns.get("distribution", ""), self.columns["sampling_percent"]
+        name = self.columns.get("distribution") or self.columns.get("method", "")
+        percent = self.columns["sampling_percent"]
         return f"{name} {percent}%".strip() if percent == self.x else str(name)
 
 
@@ -61,10 +87,12 @@ class Design:
     """`pools` are the domains that each pooled model joins; usually one pool has them all.
 
     `views` names, for each cell, the group that it is also reported in; usually its domain.
+    `comparisons` are the pairs of models whose difference is reported, first minus second.
     """
 
     manifest: Manifest
-    models: Sequence[str]
+    models: Mapping[str, Contender]
+    comparisons: Sequence[tuple[str, str]]
     amounts: Sequence[Amount]
     ood_levels: Sequence[float]
     held_cells: Sequence[int]
@@ -91,9 +119,13 @@ class Plan:
     ran_out: set[tuple[Amount, int]] = field(default_factory=set)
 
 
-def make_plan(design: Design, model: ModelSpec, recipes: Sequence[Recipe]) -> Plan:
+def make_plan(
+    design: Design, training: Callable[[Amount], tuple[ModelSpec, Sequence[Recipe]]]
+) -> Plan:
+    """`training` gives an amount's network, and a recipe for each learning rate."""
     manifest, plan = design.manifest, Plan(design)
     tested = manifest.counts["test"]
+    trainings = {amount: training(amount) for amount in design.amounts}
 
     @cache
     def shuffle(split: str, seed: int) -> Shuffle:
@@ -108,7 +140,7 @@ def make_plan(design: Design, model: ModelSpec, recipes: Sequence[Recipe]) -> Pl
         available = manifest.counts[split]
         everywhere = np.minimum(getattr(amount, split), available)
         quota = _only(everywhere, domains)
-        if name == UPSAMPLED and quota.any():
+        if design.models[name].upsampled and quota.any():
             quota = np.round(quota * everywhere.sum() / quota.sum())
             if split == "train":
                 plan.ran_out.update((amount, int(c)) for c in np.flatnonzero(quota > available))
@@ -118,8 +150,8 @@ def make_plan(design: Design, model: ModelSpec, recipes: Sequence[Recipe]) -> Pl
     def candidates(
         name: str, amount: Amount, seed: int, domains: Domains, level: float = 0, cell: int = 0
     ) -> Candidates:
-        def rows(split: str) -> Quota:
-            quota = level_zero(name, amount, split, domains).flatten()
+        def rows(split: str, scope: Domains = domains) -> Quota:
+            quota = level_zero(name, amount, split, scope).flatten()
             quota[cell] -= percent_of(quota[cell], level)
             return shuffle(split, seed).take(quota.reshape(manifest.shape))
 
@@ -131,7 +163,10 @@ def make_plan(design: Design, model: ModelSpec, recipes: Sequence[Recipe]) -> Pl
             return ()
         where = f" on {manifest.domains[domains[0]]}" if len(domains) == 1 else ""
         held = f" of {' / '.join(manifest.cell_names(cell))}" if level else ""
-        runs = tuple(Run(chosen, model, recipe, seed) for recipe in recipes)
+        (model, recipes), changes = trainings[amount], dict(design.models[name].changes)
+        if design.models[name].matched:
+            changes["epoch_images"] = len(rows("train", tuple(range(len(manifest.domains)))))
+        runs = tuple(Run(chosen, model, replace(recipe, **changes), seed) for recipe in recipes)
         for run in runs:
             if plan.runs.setdefault(run.key, run) is run:
                 description = f"{name}{where}, {amount}, level {level}{held}, seed {seed}"
@@ -142,7 +177,9 @@ def make_plan(design: Design, model: ModelSpec, recipes: Sequence[Recipe]) -> Pl
     for name, amount, level, seed, cell in itertools.product(
         design.models, design.amounts, design.ood_levels, design.seeds, design.held_cells
     ):
-        scopes = (design.pools if name == POOLED else alone) if tested.flat[cell] else []
+        scopes = (
+            (design.pools if design.models[name].pooled else alone) if tested.flat[cell] else []
+        )
         parts = [
             candidates(name, amount, seed, domains, level, cell)
             if level and cell % len(alone) in domains

@@ -21,6 +21,7 @@ class Shuffle:
         self.counts = manifest.counts[split]
         self.starts = self.counts.cumsum() - self.counts.ravel()
         rows = manifest.split_rows[split]
+        self.whole = Listed(manifest, rows)
         places = scramble(manifest.rows.digest.to_numpy()[rows] ^ scramble(np.array([seed])))
         self.order = rows[np.lexsort((places, manifest.cells[rows]))]
         # With running sums, the digest of a quota costs one subtraction for each cell.
@@ -43,6 +44,10 @@ class Quota:
     def digest(self) -> str:
         running, starts = self.shuffle.running_hash, self.shuffle.starts
         return _summed(running[starts + self.counts] - running[starts])
+
+    @property
+    def whole(self) -> "Listed":
+        return self.shuffle.whole
 
     def __len__(self) -> int:
         return int(self.counts.sum())
@@ -67,6 +72,10 @@ class Listed:
     def digest(self) -> str:
         return _summed(self.manifest.hashes[self.rows])
 
+    @property
+    def whole(self) -> "Listed":
+        return self
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -77,7 +86,8 @@ class Listed:
         manifest, rows = self.manifest, self.rows
         positions = manifest.rows.position.to_numpy()[rows]
         volumes = None if manifest.volumes is None else manifest.volumes[rows]
-        return Examples(manifest.pixels, positions, manifest.targets[rows], self.digest, volumes)
+        targets, domains = manifest.targets[rows], manifest.cells[rows] % len(manifest.domains)
+        return Examples(manifest.pixels, positions, targets, domains, self.digest, volumes)
 
 
 def _summed(hashes: np.ndarray) -> str:

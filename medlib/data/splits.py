@@ -75,6 +75,13 @@ def note_missing_classes(manifest: Manifest) -> Manifest:
     return manifest.with_rows(manifest.rows, *notes)
 
 
+def for_development(manifest: Manifest) -> Manifest:
+    """Without the test rows, so that splitting it again gives a set to develop a method on."""
+    rows = manifest.rows[manifest.rows.split != "test"]
+    note = "For development: the test split is set aside, and all three are made from the rest."
+    return manifest.with_rows(rows.assign(split="train"), note)
+
+
 def cap_test_cells(manifest: Manifest, most: int) -> Manifest:
     """Keep at most `most` test images of each cell, the same ones for every run."""
     if manifest.counts["test"].max() <= most:

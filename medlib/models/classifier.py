@@ -1,5 +1,6 @@
 """What the training loop needs of a model."""
 
+import torch
 from torch import Tensor, nn
 
 
@@ -17,8 +18,8 @@ class Pretrained(nn.Module):
 class Classifier(nn.Module):
     """From images in [0, 1], (batch, 1 or 3, side, side), to logits."""
 
-    # For a method whose first part is frozen: names that part, so that its output can be cached.
-    prefix_name = ""
+    # Whether its first part is frozen, so that that part's output can be cached.
+    has_prefix = False
 
     def forward(self, images: Tensor) -> Tensor:
         return self.from_prefix(self.prefix(images))
@@ -41,16 +42,25 @@ class Classifier(nn.Module):
         """What to record about the model, as of the images that it last predicted."""
         return {}
 
+    def compile_blocks(self) -> None:
+        """Compile the part that repeats, if there is one."""
+
     def backbones(self) -> list[Pretrained]:
         return [module for module in self.modules() if isinstance(module, Pretrained)]
 
     def learned_state(self) -> dict[str, Tensor]:
         """All that training changes: trainable weights and running statistics."""
-        frozen = {name for name, weight in self.named_parameters() if not weight.requires_grad}
-        return {name: value for name, value in self.state_dict().items() if name not in frozen}
+        return {
+            name: value.detach()
+            for name, value in self.state_dict(keep_vars=True).items()
+            if value.requires_grad or not isinstance(value, nn.Parameter)
+        }
 
+    @torch.no_grad()
     def load_learned(self, state: dict[str, Tensor]) -> None:
-        self.load_state_dict(self.state_dict() | state)
+        own = self.state_dict()
+        for name, value in state.items():
+            own[name].copy_(value.view_as(own[name]))
 
     def own_state(self) -> dict[str, Tensor]:
         """The weights outside the backbones."""

@@ -30,10 +30,14 @@ class Networks:
         return copy.deepcopy(_load_stock(self.backbones[index], self.input_size))
 
     def vit(self, index: int, grid: int | None = None) -> tuple[VisionTransformer, dict]:
-        """For `grid` patches a side; by default, as near to the input size as patches allow."""
+        """For `grid` patches a side; by default, as near to the input size as patches allow.
+
+        Its weights share memory with other runs' until `build` copies those that will train.
+        """
         backbone = self.backbones[index]
         patch = read_config(backbone.folder)["vit"]["patch"]
-        return copy.deepcopy(_load_vit(backbone, patch * (grid or round(self.input_size / patch))))
+        loaded = _load_vit(backbone, patch * (grid or round(self.input_size / patch)))
+        return copy.deepcopy(loaded, {id(w): nn.Parameter(w.data) for w in loaded[0].parameters()})
 
 
 def build(
@@ -44,7 +48,11 @@ def build(
     builder = getattr(importlib.import_module(module), name)
     torch.manual_seed(seed)
     networks = Networks(spec.backbones, input_size)
-    return builder(networks, class_count, **dict(spec.options)).to(device)
+    model = builder(networks, class_count, **dict(spec.options)).to(device)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.clone()
+    return model
 
 
 def empty_vit(config: dict, **changes: object) -> VisionTransformer:

@@ -1,6 +1,6 @@
 """Convolutions on tiny feature maps as matrix products.
 
-At 32 px a ResNet's last maps are 4x4, 2x2 and 1x1. Many taps of a 3x3 kernel then meet only
+At 32 px a ResNet's maps are 8x8, 4x4, 2x2 and 1x1. Many taps of a 3x3 kernel then meet only
 padding, and the library's convolutions, built for large maps, run far below the processor's peak.
 """
 
@@ -10,9 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-
-# Where Toom-Cook evaluates, beside infinity. This set rounds less than the usual 0, ±1, ±2.
-POINTS = (0, 1, -1, 0.5, -2)
 
 
 class SmallMapConv(nn.Module):
@@ -47,7 +44,8 @@ class SmallMapConv(nn.Module):
 
     def by_library(self, maps: Tensor) -> Tensor:
         """Where every tap is live, a GPU gains nothing from the forms below."""
-        kernel = self.weight.permute(2, 1, 0).reshape(self.stock_weight.shape)
+        kernel = self.weight.permute(2, 0, 1).contiguous().unflatten(1, self.stock_weight.shape[2:])
+        kernel = kernel.permute(0, 3, 1, 2)
         return functional.conv2d(maps, kernel, None, self.stride, self.padding)
 
     def convolve(self, positions: Tensor) -> Tensor:
@@ -82,10 +80,10 @@ class GatheredConv(SmallMapConv):
         return positions.reshape(-1, len(matrix)) @ matrix
 
 
-class WinogradConv(SmallMapConv):
-    """A 3x3 kernel in 9 products for a 2x2 map, or 36 for a 4x4 one, in place of 36 and 144.
+class TransformedConv(SmallMapConv):
+    """A 3x3 kernel as elementwise products in another basis.
 
-    See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
+    Maps of side 2, 4 and 8 take 9, 37 and 121 products, in place of 36, 144 and 576.
     """
 
     mix_inputs: Tensor
@@ -94,18 +92,13 @@ class WinogradConv(SmallMapConv):
 
     def __init__(self, conv: nn.Conv2d, side: int) -> None:
         super().__init__(conv, side)
-        for name, matrix in _winograd_matrices(side).items():
-            both_axes = self.weight.new_tensor(np.kron(matrix, matrix))
-            self.register_buffer(name, both_axes, persistent=False)
+        matrices = _winograd_matrices() if side == 2 else _fourier_matrices(side)
+        for name, matrix in zip(("mix_inputs", "mix_taps", "mix_products"), matrices, strict=True):
+            self.register_buffer(name, self.weight.new_tensor(matrix), persistent=False)
 
     def convolve(self, positions: Tensor) -> Tensor:
         inputs = _mix(self.mix_inputs, _Swap.apply(positions))
-        taps = (
-            _LessCentre.apply(self.weight)
-            if self.out_side == 2
-            else _mix(self.mix_taps, self.weight)
-        )
-        products = torch.bmm(inputs, taps)
+        products = torch.bmm(inputs, _mix(self.mix_taps, self.weight))
         return _Swap.apply(_mix(self.mix_products, products))
 
 
@@ -115,9 +108,8 @@ def cheaper_form(conv: nn.Conv2d, side: int) -> SmallMapConv | None:
         return None
     geometry = conv.kernel_size[0], conv.stride[0], int(conv.padding[0])
     out_side = (side + 2 * geometry[2] - geometry[0]) // geometry[1] + 1
-    # On 8x8 maps, Winograd's mixing moves so much memory that it costs what it saves.
-    if geometry == (3, 1, 1) and side in (2, 4):
-        return WinogradConv(conv, side)
+    if geometry == (3, 1, 1) and 2 <= side <= 8:
+        return TransformedConv(conv, side)
     return GatheredConv(conv, side) if out_side <= 4 else None
 
 
@@ -128,47 +120,34 @@ def _reads(conv: nn.Conv2d, side: int) -> Tensor:
     return functional.unfold(numbers, *geometry)[0].T.long()
 
 
-def _winograd_matrices(side: int) -> dict[str, Any]:
-    """Along one axis, the result is `products @ ((inputs @ signal) * (taps @ kernel))`."""
-    if side == 2:
-        return {
-            "mix_inputs": [[1, 0], [1, 1], [0, 1]],
-            "mix_taps": [[1, -1, 0], [0, 1, 0], [0, -1, 1]],
-            "mix_products": [[0, 1, 1], [1, 1, 0]],
-        }
+def _winograd_matrices() -> list[np.ndarray]:
+    """For a 2x2 map. The result is `products @ ((inputs @ map) * (taps @ kernel))`."""
+    inputs = [[1, 0], [1, 1], [0, 1]]
+    taps = [[1, -1, 0], [0, 1, 0], [0, -1, 1]]
+    products = [[0, 1, 1], [1, 1, 0]]
+    return [np.kron(one_axis, one_axis) for one_axis in (inputs, taps, products)]
 
-    def evaluation(terms: int) -> np.ndarray:
-        return np.vstack([np.vander(POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
-    return {
-        "mix_inputs": np.linalg.inv(evaluation(side + 2)).T[:, 1:-1],
-        "mix_taps": evaluation(3),
-        "mix_products": evaluation(side).T,
-    }
+def _fourier_matrices(side: int) -> list[np.ndarray]:
+    """The same three, by a Fourier transform, which unlike Winograd's does not magnify rounding.
+
+    With a period one longer than the map, a single line of zeros pads both edges. A complex product
+    takes three real ones, of its factors' projections at angles of 0, 60 and 120 degrees.
+    """
+    period = side + 1
+    # The other frequencies are these ones' conjugates.
+    halves = [f for f in np.ndindex(period, period) if f < (-f[0] % period, -f[1] % period)]
+    frequencies = 2 * np.pi / period * np.vstack([[0, 0], np.repeat(halves, 3, axis=0)])
+    angles = np.pi / 3 * np.array([0, *[0, 1, 2] * len(halves)])[:, None]
+    phases = frequencies @ np.array(list(np.ndindex(side, side))).T
+    tap_phases = frequencies @ (1 - np.array(list(np.ndindex(3, 3)))).T
+    products = np.cos(phases + 2 * angles) / period**2
+    products[1:] *= 8 / 3
+    return [np.cos(phases + angles), np.cos(tap_phases + angles), products.T.copy()]
 
 
 def _mix(matrix: Tensor, values: Tensor) -> Tensor:
     return (matrix @ values.flatten(1)).unflatten(1, values.shape[1:])
-
-
-class _LessCentre(torch.autograd.Function):
-    """The 2x2 map's `mix_taps` as subtractions, which take a third of the matrix product's time."""
-
-    @staticmethod
-    def forward(ctx: Any, taps: Tensor) -> Tensor:
-        mixed = taps.clone()
-        for axis in mixed.view(3, 3, -1), mixed.view(3, 3, -1).transpose(0, 1):
-            axis[0].sub_(axis[1])
-            axis[2].sub_(axis[1])
-        return mixed
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        # In place: the product that follows is the only one to use the mixed taps.
-        gradient = gradient.contiguous()
-        for axis in gradient.view(3, 3, -1), gradient.view(3, 3, -1).transpose(0, 1):
-            axis[1].sub_(axis[0]).sub_(axis[2])
-        return gradient
 
 
 class _Swap(torch.autograd.Function):

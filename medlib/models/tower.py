@@ -10,6 +10,8 @@ from torch.nn import functional
 from medlib.models.classifier import Classifier, Pretrained
 from medlib.models.networks import Networks
 
+MOST_UNFUSED_TOKENS = 600
+
 
 class Normalise(nn.Module):
     """A backbone's own input statistics. A grey image comes out with three channels."""
@@ -42,6 +44,7 @@ class Tower(Pretrained):
         self.leading = self.network.num_prefix_tokens
         self.pools_class_token = self.network.global_pool == "token"
         self.size = sum(weight.numel() for weight in self.network.parameters())
+        self.run_block: Callable[..., Tensor] = _run_block
 
     def forward(self, images: Tensor) -> Tensor:
         """Pooled features (batch, width)."""
@@ -71,19 +74,9 @@ class Tower(Pretrained):
         `prompts` (count, width) are attended to but have no outputs, so their keys and values are
         computed once for the batch. The last block returns the class token alone if that is pooled.
         """
+        class_only = index == self.depth - 1 and self.pools_class_token
         block = self.network.blocks[index]
-        query, key, value = _heads(block, tokens)
-        if prompts is not None:
-            _, *extra = (h.expand(len(tokens), -1, -1, -1) for h in _heads(block, prompts[None]))
-            key, value = torch.cat([key, extra[0]], dim=2), torch.cat([value, extra[1]], dim=2)
-        if index == self.depth - 1 and self.pools_class_token:
-            tokens, query = tokens[:, :1], query[:, :, :1]
-        if temperature is not None:
-            query = query / temperature
-        mixed = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2)
-        tokens = tokens + block.drop_path1(block.ls1(block.attn.proj(mixed.flatten(2))))
-        branch = block.mlp(block.norm2(tokens))
-        return tokens + block.drop_path2(block.ls2(after_mlp(branch) if after_mlp else branch))
+        return self.run_block(block, tokens, prompts, temperature, after_mlp, class_only)
 
     def pool(self, tokens: Tensor, prompt_count: int = 0) -> Tensor:
         tokens = self.network.norm(tokens)
@@ -104,10 +97,15 @@ class Adapted(Classifier):
         nn.init.zeros_(self.head.bias)
 
     def forward(self, images: Tensor) -> Tensor:
-        return super().forward(images) if self.prefix_name else self.head(self.features(images))
+        return super().forward(images) if self.has_prefix else self.head(self.features(images))
 
     def features(self, images: Tensor) -> Tensor:
         return self.tower(images)
+
+    def compile_blocks(self) -> None:
+        for tower in self.backbones():
+            if isinstance(tower, Tower):
+                tower.run_block = torch.compile(_run_block)
 
     def sizes(self) -> dict[str, int]:
         return {
@@ -116,6 +114,39 @@ class Adapted(Classifier):
             "backbone": self.tower.size,
             "width": self.tower.width,
         }
+
+
+def _run_block(
+    block: Any,
+    tokens: Tensor,
+    prompts: Tensor | None,
+    temperature: Tensor | None,
+    after_mlp: Callable[[Tensor], Tensor] | None,
+    class_only: bool,
+) -> Tensor:
+    """A function of the block and not of its number, so that one compilation serves them all."""
+    query, key, value = _heads(block, tokens)
+    if prompts is not None:
+        _, *extra = (h.expand(len(tokens), -1, -1, -1) for h in _heads(block, prompts[None]))
+        key, value = torch.cat([key, extra[0]], dim=2), torch.cat([value, extra[1]], dim=2)
+    if class_only:
+        tokens, query = tokens[:, :1], query[:, :, :1]
+    if temperature is not None:
+        query = query / temperature
+    mixed = _attend(query, key, value).transpose(1, 2)
+    tokens = tokens + block.drop_path1(block.ls1(block.attn.proj(mixed.flatten(2))))
+    branch = block.mlp(block.norm2(tokens))
+    return tokens + block.drop_path2(block.ls2(after_mlp(branch) if after_mlp else branch))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if not query.is_cpu:
+        return functional.scaled_dot_product_attention(query, key, value)
+    # The CPU's fused attention is slow, in bfloat16 above all, and is worth only its small memory.
+    if key.shape[2] <= MOST_UNFUSED_TOKENS:
+        return ((query * query.shape[3] ** -0.5) @ key.contiguous().mT).softmax(-1) @ value
+    with torch.autocast("cpu", enabled=False):
+        return functional.scaled_dot_product_attention(query.float(), key.float(), value.float())
 
 
 def _heads(block: Any, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from medlib.report.results import Results, Table, seed_notes, with_interval, wit
 
 @dataclass(frozen=True)
 class GridResults(Results):
-    """Scores run from 0 to 1. A difference is the pooled model's score minus `model`'s.
+    """Scores run from 0 to 1. A difference is `leader`'s score minus `model`'s.
 
     The four tables of averages give `mean`, its `sd` over seeds and its 95% interval from `low`
     to `high`. `gaps` has the rows of `scores` that they leave out or that blank them, and why.
@@ -35,14 +36,14 @@ class GridResults(Results):
 
     def summary(self) -> Table:
         auc, leads = (
-            table[(table.view == ALL_CELLS) & (table.metric != "id_same_domain")]
+            table[(table.view == ALL_CELLS) & table.metric.isin(METRICS[:2])]
             for table in (self.auc, self.auc_differences)
         )
         cells = pd.concat(
             [
                 auc.assign(text=list(map(with_spread, auc["mean"], auc.sd))),
                 leads.assign(
-                    model="lead over " + leads.model.astype(str),
+                    model=lead_names(leads),
                     text=list(map(with_interval, leads["mean"], leads.low, leads.high)),
                 ),
             ]
@@ -55,7 +56,7 @@ class GridResults(Results):
         if (auc.points < auc.series.map(self.accuracy.groupby("series").x.nunique())).any():
             caption += " Amounts of data that were too small to train are left out of it."
         if len(leads):
-            caption += f" The multi-domain model's leads have paired 95% intervals.{caveat}"
+            caption += f" Leads have paired 95% intervals.{caveat}"
         return Table(table.rename_axis(columns=None).reset_index(), caption)
 
     def gap_counts(self) -> pd.DataFrame:
@@ -79,24 +80,22 @@ def summarise(title: str, design: Design, scores: GridScores, runs: pd.DataFrame
         lambda mask: area_weights(amounts.x.to_numpy(float), mask), 1, included
     )
     arrays = scores.by_seed, scores.draws
+    levels = pd.DataFrame({"ood_level": design.ood_levels})
+    views_and_metrics = _crossed(
+        [pd.DataFrame({"view": scores.views}), pd.DataFrame({"metric": METRICS})]
+    )
 
     def tables(points: pd.DataFrame, values: Sequence[np.ndarray]) -> list[pd.DataFrame]:
         models = list(design.models)
-        rivals = [m for m, model in enumerate(models) if model != POOLED and POOLED in models]
-        pooled = [models.index(POOLED) for _ in rivals]
-        leads = [array[:, :, pooled] - array[:, :, rivals] for array in values]
+        pairs = pd.DataFrame(design.comparisons, columns=["leader", "model"])
+        leaders, rivals = ([models.index(name) for name in pairs[side]] for side in pairs)
+        leads = [array[:, :, leaders] - array[:, :, rivals] for array in values]
         return [
-            _long(points, [design.ood_levels, names, scores.views, METRICS], *parts)
-            for names, parts in ((models, values), ([models[m] for m in rivals], leads))
+            _long([points, levels, names, views_and_metrics], *parts)
+            for names, parts in ((pd.DataFrame({"model": models}), values), (pairs, leads))
         ]
 
-    axes = {
-        "series": series.series,
-        "ood_level": design.ood_levels,
-        "view": scores.views,
-        "metric": METRICS,
-    }
-    points = pd.MultiIndex.from_product(axes.values(), names=list(axes)).to_frame(index=False)
+    points = _crossed([series, levels, views_and_metrics])
     points["points"] = included.sum(axis=1).ravel()
     return GridResults(
         title,
@@ -108,6 +107,14 @@ def summarise(title: str, design: Design, scores: GridScores, runs: pd.DataFrame
         *tables(amounts, arrays),
         *(t.merge(points) for t in tables(series, [_areas(areas, array) for array in arrays])),
     )
+
+
+def lead_names(differences: pd.DataFrame) -> list[str]:
+    """A leader that goes unnamed is the pooled model."""
+    return [
+        f"lead over {model}" if leader == POOLED else f"{leader} over {model}"
+        for leader, model in zip(differences.leader, differences.model, strict=True)
+    ]
 
 
 def area_weights(x: np.ndarray, included: np.ndarray) -> np.ndarray:
@@ -127,14 +134,15 @@ def _areas(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.where(weights.any(axis=1), sums, np.nan)
 
 
-def _long(
-    points: pd.DataFrame, axes: list[Sequence], by_seed: np.ndarray, draws: np.ndarray
-) -> pd.DataFrame:
-    index = pd.MultiIndex.from_product(axes, names=["ood_level", "model", "view", "metric"])
+def _crossed(axes: list[pd.DataFrame]) -> pd.DataFrame:
+    return reduce(partial(pd.merge, how="cross"), axes)
+
+
+def _long(axes: list[pd.DataFrame], by_seed: np.ndarray, draws: np.ndarray) -> pd.DataFrame:
     seeds = by_seed.shape[-1]
     low, high = bootstrap.interval(draws)
     # Rounding hides the float32 noise that would make a perfect score 1.0000001.
-    return points.merge(index.to_frame(index=False), how="cross").assign(
+    return _crossed(axes).assign(
         mean=draws[..., 0].ravel().round(5),
         sd=by_seed.std(axis=-1, ddof=1).ravel().round(5) if seeds > 1 else np.nan,
         low=low.ravel().round(5),

@@ -17,7 +17,9 @@ from medlib.report import bootstrap
 from medlib.spec import Rows
 from medlib.store import Record, Store, best_on_validation
 
-METRICS = ("ood_accuracy", "id_accuracy", "id_same_domain")
+# The last is the balanced accuracy of the held cell's whole domain. It follows from the others, and
+# is given only in averages.
+METRICS = ("ood_accuracy", "id_accuracy", "id_same_domain", "domain_accuracy")
 ALL_CELLS = "(all)"
 
 NO_TEST_IMAGE = "the cell has no test image"
@@ -47,7 +49,13 @@ def score_grid(plan: Plan, store: Store, records: dict[str, Record]) -> GridScor
     design = plan.design
     scorer = _Scorer(plan, store, records)
     seed_weights = bootstrap.seed_weights(len(design.seeds))
-    shape = len(design.amounts), len(design.ood_levels), len(design.models), len(scorer.views), 3
+    shape: tuple[int, ...] = (
+        len(design.amounts),
+        len(design.ood_levels),
+        len(design.models),
+        len(scorer.views),
+    )
+    shape += (len(METRICS),)
     by_seed, draws = np.zeros((*shape, len(design.seeds))), np.zeros((*shape, len(seed_weights)))
     defined = np.zeros((*shape[:2], *shape[3:]), bool)
     rows: list[dict] = []
@@ -85,7 +93,7 @@ class _Scorer:
         cells, domain_count = np.arange(len(self.sizes)), len(manifest.domains)
         itself = self.held[:, None] == cells
         same_domain = self.held[:, None] % domain_count == cells % domain_count
-        self.metric_cells = np.stack([itself, ~itself, ~itself & same_domain])
+        self.metric_cells = np.stack([itself, ~itself, ~itself & same_domain, same_domain])
         view_of_held = np.array(plan.design.views)[self.held]
         names = sorted(set(view_of_held[self.sizes[self.held] > 0].tolist()))
         self.views = [ALL_CELLS, *names]
@@ -118,7 +126,11 @@ class _Scorer:
         rows = [
             {"model": model, **amount.columns, "ood_level": level}
             | dict(zip(("held_label", "held_domain"), self.manifest.cell_names(cell), strict=True))
-            | {"seed": seed, **dict(zip(METRICS, scores[m, :, h], strict=True)), "gap": gaps[m, h]}
+            | {
+                "seed": seed,
+                **dict(zip(METRICS[:3], scores[m, :3, h], strict=True)),
+                "gap": gaps[m, h],
+            }
             for m, model in enumerate(self.plan.design.models)
             for h, cell in enumerate(self.held)
         ]

@@ -197,8 +197,7 @@ class AdaptationStudy(Study[Checked, TaskResults]):
                     f"{task.name} is left with one class only, or none, to {use} on. "
                     + " ".join(task.manifest.notes)
                 )
-        options = {k: v[0] if isinstance(v, tuple) else v for k, v in facts.options.items()}
-        options |= chosen.method_options.get(method, {})
+        options = facts.defaults() | chosen.method_options.get(method, {})
         if "prompt_length" in axes:
             options["length"] = axes["prompt_length"]
         networks = [self.vit(name) for name in backbones]

@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from medlib.data.grid import (
+    MODELS,
     POOLED,
     SPECIALIZED,
     Amount,
+    Contender,
     Design,
     Plan,
     make_plan,
@@ -91,11 +93,28 @@ class GridStudy(Study[Checked, GridResults]):
         counts = self.manifest.counts
         return sampled_amounts(self.sampling_percents, counts["train"], counts["validation"])
 
+    def contenders(self) -> dict[str, Contender]:
+        return {name: MODELS[name] for name in self.parameters.models}
+
+    def comparisons(self, models: dict[str, Contender]) -> list[tuple[str, str]]:
+        """The pooled model against each specialist, and each of its variants against it."""
+        others = [name for name in models if name != POOLED and POOLED in models]
+        return [(name, POOLED) if models[name].pooled else (POOLED, name) for name in others]
+
+    def training(self, amount: Amount) -> tuple[ModelSpec, list[Recipe]]:
+        rates = self.parameters.learning_rates or [self.recipe.learning_rate]
+        return self._stock, [self.recipe_for(self.manifest, learning_rate=rate) for rate in rates]
+
+    @cached_property
+    def _stock(self) -> ModelSpec:
+        return ModelSpec((find_backbone(self.parameters.backbone),))
+
     def make_design(self) -> Design:
-        manifest, chosen = self.manifest, self.parameters
+        manifest, chosen, models = self.manifest, self.parameters, self.contenders()
         return Design(
             manifest,
-            chosen.models,
+            models,
+            self.comparisons(models),
             self.amounts(),
             chosen.ood_levels,
             self.held_cells(),
@@ -143,11 +162,7 @@ class GridStudy(Study[Checked, GridResults]):
 
     @cached_property
     def plan(self) -> Plan:
-        design = self.make_design()
-        model = ModelSpec((find_backbone(self.parameters.backbone),))
-        rates = self.parameters.learning_rates or [self.recipe.learning_rate]
-        recipes = [self.recipe_for(design.manifest, learning_rate=rate) for rate in rates]
-        plan = make_plan(design, model, recipes)
+        plan = make_plan(self.make_design(), self.training)
         if not plan.runs:
             cause = "too few training images" if plan.too_small else "no test image in a held cell"
             raise InputError(
@@ -184,7 +199,7 @@ class GridStudy(Study[Checked, GridResults]):
             return listing([" / ".join(manifest.cell_names(cell)) for cell in cells], 12, "; ")
 
         notes = [
-            f"Models: {listing(design.models)}.",
+            f"Models: {listing(list(design.models), 20)}.",
             f"Amounts of data: {listing([str(amount) for amount in design.amounts], 7, '; ')}.",
             f"OOD levels: {listing([str(level) for level in design.ood_levels])}.",
         ]

@@ -21,6 +21,7 @@ from medlib.data.volumes import VIEWS, WINDOWS
 from medlib.errors import InputError, suggest
 from medlib.metrics import METRICS
 from medlib.models.methods import METHODS
+from medlib.studies.slurm_options import SlurmOptions
 
 PRESETS = ("quick", "laptop", "paper")
 
@@ -115,6 +116,11 @@ Name = Annotated[str, BeforeValidator(str), Field(min_length=1)]
 Metric = Annotated[str, one_of(*METRICS)]
 
 
+def _as_slurm(value: Any) -> Any:
+    """True means every default."""
+    return {"true": {}, "false": None}.get(str(value).lower(), _if_bracketed(value))
+
+
 class Parameters(BaseModel):
     """What every study takes. Its preset and its recipe fill in those that have no default."""
 
@@ -131,7 +137,9 @@ class Parameters(BaseModel):
     batch_size: Annotated[Whole, Field(ge=2)]
     learning_rates: Ascending[Annotated[Number, Field(gt=0)]] | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    precision: Annotated[str, one_of("mixed", "float32")] = "mixed"
     workers: Annotated[Count, Field(le=1024)] | None = None
+    slurm: Annotated[SlurmOptions | None, BeforeValidator(_as_slurm)] = None
     leaks: Annotated[str, one_of("drop", "keep")] = "drop"
     window: Annotated[str, one_of(*WINDOWS)] | None = None
     views: Ascending[Annotated[str, one_of(*VIEWS)]] | None = None

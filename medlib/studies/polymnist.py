@@ -7,7 +7,15 @@ import numpy as np
 
 from medlib.data import polymnist
 from medlib.data.distributions import DISTRIBUTIONS
-from medlib.data.grid import MODELS, POOLED, Amount, Design, sampled_amounts
+from medlib.data.grid import (
+    CORRECTED,
+    POOLED,
+    SPECIALIZED,
+    UPSAMPLED,
+    Amount,
+    Design,
+    sampled_amounts,
+)
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.sources import Source
@@ -36,7 +44,7 @@ class PolyMNISTParameters(DigitParameters):
 
 
 class ControlParameters(DigitParameters):
-    models: Several[Annotated[str, one_of(POOLED)]]
+    models: Several[Annotated[str, one_of(POOLED, CORRECTED)]]
 
 
 Checked = TypeVar("Checked", bound=DigitParameters)
@@ -73,7 +81,7 @@ class PolyMNIST(DigitStudy[PolyMNISTParameters]):
     name = "polymnist"
     parameter_type = PolyMNISTParameters
     presets = grid_presets(
-        every={"models": MODELS},
+        every={"models": [POOLED, SPECIALIZED, UPSAMPLED]},
         scaled=SCALED | {"peak_images_per_cell": 50},
         quick={
             "distributions": ["d5_m2_s3", "d17_m2_s5", UNIFORM],

@@ -13,15 +13,15 @@ import medlib
 from medlib.data.audit import Audit
 from medlib.data.manifest import Manifest
 from medlib.data.splits import settle_splits
-from medlib.errors import InputError, RunError, listing, plural
+from medlib.errors import DIVERGED, InputError, RunError, listing, plural
 from medlib.report import tables
 from medlib.report.results import Results
 from medlib.spec import Recipe, Run
 from medlib.store import Record, Store
 from medlib.studies.parameters import Parameters
+from medlib.sweep.devices import worker_devices
 from medlib.sweep.estimate import describe_duration, estimate_seconds
-from medlib.sweep.local import run_missing
-from medlib.sweep.pool import worker_devices
+from medlib.sweep.local import Outcome, run_missing
 
 Checked = TypeVar("Checked", bound=Parameters)
 Found = TypeVar("Found", bound=Results)
@@ -34,6 +34,7 @@ class Cost:
     image_passes: int
     seconds: float
     devices: list[str]
+    slurm_jobs: int = 0
 
     def __str__(self) -> str:
         plan = (
@@ -43,10 +44,12 @@ class Cost:
         if self.trainings == self.stored:
             return plan
         workers = plural(len(self.devices), "CPU worker" if "cpu" in self.devices else "GPU worker")
+        where = f"{workers} of this machine" if self.slurm_jobs else workers
+        shared = f" Slurm will share that work among {plural(self.slurm_jobs, 'job')}."
         return (
-            f"{plan}\nEstimated time: about {describe_duration(self.seconds)} on {workers}, "
+            f"{plan}\nEstimated time: about {describe_duration(self.seconds)} on {where}, "
             f"for {self.image_passes:,} passes over a training image."
-        )
+        ) + shared * bool(self.slurm_jobs)
 
 
 class Study(ABC, Generic[Checked, Found]):
@@ -80,6 +83,7 @@ class Study(ABC, Generic[Checked, Found]):
             self.recipe,
             batch_size=chosen.batch_size,
             epochs=chosen.epochs,
+            precision=chosen.precision,
         )
         self.store = Store(chosen.store)
         self.audits: list[Audit] = []
@@ -129,9 +133,14 @@ class Study(ABC, Generic[Checked, Found]):
 
     @cached_property
     def devices(self) -> list[str]:
-        kinds = {run.model: run for run in self.runs.values()}
-        most = max(map(self.step_bytes, kinds.values()))
-        return worker_devices(self.parameters.device, self.parameters.workers, most)
+        """On this machine. With Slurm it only times a few steps and saves a model."""
+        if self.parameters.slurm:
+            return worker_devices("auto", 1)
+        return worker_devices(self.parameters.device, self.parameters.workers, self._most_bytes)
+
+    @property
+    def _most_bytes(self) -> float:
+        return max(map(self.step_bytes, {run.model: run for run in self.runs.values()}.values()))
 
     @cached_property
     def out(self) -> Path:
@@ -157,6 +166,7 @@ class Study(ABC, Generic[Checked, Found]):
             sum(run.image_passes for run in missing),
             estimate_seconds(missing, self.store, self.devices),
             self.devices,
+            min(len(missing), self.parameters.slurm.jobs) if self.parameters.slurm else 0,
         )
 
     def run(self, allow_failures: bool = False) -> Found:
@@ -167,8 +177,7 @@ class Study(ABC, Generic[Checked, Found]):
         """
         if self.parameters.dry_run:
             raise InputError("dry_run is set, so nothing is trained. Call cost() for the plan.")
-        devices, out = self.devices, self.out
-        outcome = run_missing(self.runs.values(), self.store, devices, self.keeps_weights)
+        out, outcome = self.out, self._train()
         records = self._records()
         runs = tables.run_table(
             self.runs, self.descriptions, records, outcome.trained, outcome.failures
@@ -183,12 +192,22 @@ class Study(ABC, Generic[Checked, Found]):
             results.raise_failures()
         return results
 
+    def _train(self) -> Outcome:
+        chosen, runs = self.parameters, self.runs.values()
+        if not (slurm := chosen.slurm):
+            return run_missing(runs, self.store, self.devices, self.keeps_weights)
+        from medlib.sweep.slurm import Cluster, run_on_slurm  # submitit needs Unix
+
+        on_node = chosen.device, chosen.workers, self._most_bytes
+        cluster = Cluster(slurm.jobs, slurm.time, slurm.setup, slurm.sbatch, *on_node)
+        return run_on_slurm(runs, self.store, cluster, self.keeps_weights)
+
     def _write(self, results: Results) -> None:
         for name, table in results.tables().items():
             tables.write_csv(table, self.out / f"{name}.csv")
         results.summary().save(self.out, "summary")
         # Results get shared, and paths can name people.
-        hidden = {"data", "out", "store", "backgrounds"}
+        hidden = {"data", "out", "store", "backgrounds", "slurm"}
         hidden |= {name for name in dict(self.parameters) if name.endswith("backbone")}
         about = {
             "format_version": tables.FORMAT_VERSION,
@@ -207,9 +226,7 @@ class Study(ABC, Generic[Checked, Found]):
             run = self.runs[key]
             return replace(run, recipe=replace(run.recipe, learning_rate=0)).key
 
-        unfinished = {
-            search(key) for key, why in failures.items() if not why.startswith("diverged")
-        }
+        unfinished = {search(key) for key, why in failures.items() if not why.startswith(DIVERGED)}
         return {k: r for k, r in records.items() if not unfinished or search(k) not in unfinished}
 
     def _records(self) -> dict[str, Record]:

@@ -1,33 +1,46 @@
 """How long some runs will take on this machine."""
 
+import heapq
 import json
 import math
 import platform
 from collections.abc import Sequence
 
 from medlib.errors import InputError, RunError
+from medlib.models.methods import METHODS
 from medlib.spec import NUMERICS_VERSION, Run, digest_of, settings
 from medlib.store import Store, publishing
 from medlib.sweep.pool import Worker
 
+# For a worker to import torch and load its first backbone.
+START_SECONDS = 4
+
 
 def estimate_seconds(runs: Sequence[Run], store: Store, devices: list[str]) -> float:
+    if not runs:
+        return 0
     examples = {(run.model, run.recipe.preprocessing): run for run in runs}
+    together = 1 if devices[0] == "cpu" else devices.count(devices[0])
     with Worker(devices[0]) as worker:
-        paces = {kind: _pace(run, store, worker) for kind, run in examples.items()}
-    costs, caches = [0.0], {}
+        paces = {kind: _pace(run, store, worker, together) for kind, run in examples.items()}
+    costs, caches = [], {}
     for run in runs:
         pace, rows, recipe = paces[run.model, run.recipe.preprocessing], run.selection, run.recipe
         epoch = (
-            pace["step"] * math.ceil(len(rows.train) / recipe.batch_size)
-            + pace["training_image"] * len(rows.train)
+            pace["step"] * math.ceil(run.epoch_images / recipe.batch_size)
+            + pace["training_image"] * run.epoch_images
             + pace["predicted_image"] * len(rows.validation)
         )
         costs.append(pace["run"] + epoch * recipe.epochs + pace["predicted_image"] * len(rows.test))
         if views := recipe.cached_views:
-            images = views * len(rows.train) + len(rows.validation) + len(rows.test)
-            caches[run.model, rows.train.digest] = pace["cached_image"] * images
-    return max((sum(costs) + sum(caches.values())) / len(devices), max(costs))
+            prefix = run.model.backbones, METHODS[run.model.method].cached
+            for split, count in (rows.train, views), (rows.validation, 1), (rows.test, 1):
+                caches[prefix, split.whole.digest] = pace["cached_image"] * count * len(split.whole)
+    # As the sweep hands them out: longest first, each to the first worker that is free.
+    busy = [0.0] * len(devices)
+    for cost in sorted(costs, reverse=True):
+        heapq.heapreplace(busy, busy[0] + cost)
+    return START_SECONDS + max(busy) + sum(caches.values()) / len(devices)
 
 
 def describe_duration(seconds: float) -> str:
@@ -37,15 +50,15 @@ def describe_duration(seconds: float) -> str:
     return f"{max(2, seconds):.0f} seconds"
 
 
-def _pace(run: Run, store: Store, worker: Worker) -> dict[str, float]:
+def _pace(run: Run, store: Store, worker: Worker, together: int) -> dict[str, float]:
     """Timed once for each machine, model and image size."""
-    kind = settings(run.model), settings(run.recipe.preprocessing)
-    key = digest_of(NUMERICS_VERSION, platform.node(), worker.device, kind)
+    kind = settings(run.model), settings(run.recipe.preprocessing), run.recipe.precision
+    key = digest_of(NUMERICS_VERSION, platform.node(), worker.device, together, kind)
     path = store.folder("paces") / f"{key}.json"
     with store.lock(key):
         if not path.exists():
             try:
-                pace = worker.ask("pace", run.job())
+                pace = worker.ask("pace", run.job(), together)
             except RunError as error:
                 raise InputError(
                     f"backbone: {run.model.backbones[0].name} does not run at "

@@ -1,6 +1,7 @@
 """A worker process: `python -m medlib.sweep.worker DEVICE`.
 
-It takes (task, job) from standard input and answers with (kind, value) on standard output.
+It takes (number, task, arguments) from standard input and answers with (number, kind, value) on
+standard output. Trainings that it is asked for together advance in turn.
 """
 
 import gc
@@ -9,6 +10,11 @@ import pickle
 import queue
 import sys
 import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Generator
+
+PROGRESS_SECONDS = 0.1
 
 
 def main(device_name: str) -> None:
@@ -24,8 +30,8 @@ def main(device_name: str) -> None:
         finally:
             os._exit(0)
 
-    def answer(kind: str, value: object) -> None:
-        pickle.dump((kind, value), answers)
+    def answer(number: int, kind: str, value: object) -> None:
+        pickle.dump((number, kind, value), answers)
         answers.flush()
 
     threading.Thread(target=listen, daemon=True).start()
@@ -34,31 +40,54 @@ def main(device_name: str) -> None:
     gc.disable()
     import torch
 
-    from medlib.errors import RunError
     from medlib.train.batches import preview
     from medlib.train.loop import export, train
     from medlib.train.pace import measure_pace
+    from medlib.train.processor import at_full_speed
+    from medlib.train.turns import isolated
 
     gc.freeze()
     gc.enable()
-    torch.set_flush_denormal(True)  # many processors take a slow path for such tiny numbers
-    # One thread, however many workers there are, so that scores do not depend on their number.
-    torch.set_num_threads(1)
     device = torch.device(device_name)
-    tasks = {
-        "train": lambda job: train(job, device, lambda images: answer("progress", images)),
-        "export": lambda job: export(job, device),
-        "preview": preview,
-        "pace": lambda job: measure_pace(job, device),
-    }
+    at_once: dict[str, Callable] = {"export": export, "preview": preview, "pace": measure_pace}
+
+    def start(task: str, arguments: tuple) -> Generator:
+        if task == "train":
+            return (yield from isolated(train(arguments[0], device), device))
+        return at_once[task](device, *arguments)
+
+    with at_full_speed(device):
+        _serve(requests, start, answer)
+
+
+def _serve(requests: queue.SimpleQueue, start: Callable[..., Generator], answer: Callable) -> None:
+    from medlib.errors import RunError
+
+    active: dict[int, Generator] = {}
+    images: Counter[int] = Counter()
+    next_report = 0.0
     while True:
-        task, job = requests.get()
-        try:
-            answer("done", tasks[task](job))
-        except RunError as error:
-            answer("failed", str(error))
-        except Exception as error:
-            answer("failed", f"{type(error).__name__}: {error}")
+        if not active or not requests.empty():
+            number, task, arguments = requests.get()
+            active[number] = start(task, arguments)
+        for number, work in list(active.items()):
+            try:
+                images[number] += next(work)
+                continue
+            except StopIteration as end:
+                last = "done", end.value
+            except RunError as error:
+                last = "failed", str(error)
+            except Exception as error:
+                last = "broken", f"{type(error).__name__}: {error}"
+            answer(number, "progress", images.pop(number, 0))
+            answer(number, *last)
+            del active[number]
+        if time.monotonic() > next_report:
+            next_report = time.monotonic() + PROGRESS_SECONDS
+            while images:
+                number, count = images.popitem()
+                answer(number, "progress", count)
 
 
 if __name__ == "__main__":

@@ -1,51 +1,68 @@
 """From cached uint8 pixels to a network's input."""
 
+import warnings
+from functools import lru_cache
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from medlib.spec import Augmentation, Examples, Job, Preprocessing, Recipe
+from medlib.train.processor import has_room
 
 # Larger batches predict no faster and only take memory.
-PREDICTION_PIXELS = 256 * 32 * 32
-DRAWS_PER_IMAGE = 3
+PREDICTION_PIXELS = {"cpu": 256 * 32 * 32, "cuda": 2048 * 32 * 32}
+# What each of a training image's random numbers in [0, 1) decides.
+WARP, SHIFT, VIEW, DRAWS_PER_IMAGE = slice(0, 3), slice(3, 5), 5, 6
 
 
 class Images:
-    """One split's images, read from the cache a batch at a time, so they need not fit in memory."""
+    """One split's images: on a GPU that has room for them, else read from disk as needed."""
 
     def __init__(self, examples: Examples, recipe: Recipe, device: torch.device) -> None:
-        self.pixels = np.load(examples.pixels, mmap_mode="r")
-        self.examples, self.recipe = examples, recipe
-        self.targets = torch.tensor(examples.targets, dtype=torch.long, device=device)
+        self.examples, self.recipe, self.device = examples, recipe, device
+        self.pixels = (
+            _mapped(examples.pixels) if device.type == "cpu" else _held(examples.pixels, device)
+        )
+        self.positions = torch.tensor(examples.positions, device=self.pixels.device)
 
     def __len__(self) -> int:
         return len(self.examples)
 
-    def batch(self, rows: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """Given a generator, the batch is for training, and is augmented as the recipe says."""
-        pixels = torch.from_numpy(self.pixels[self.examples.positions[rows.numpy()]])
-        pixels, recipe = pixels.to(self.targets.device), self.recipe
-        if generator and recipe.shift_fraction:
-            pixels = shift(pixels, recipe.shift_fraction, generator)
+    @property
+    def resident(self) -> bool:
+        """Whether a batch is made without leaving the device."""
+        return self.pixels.device.type == self.device.type
+
+    def batch(self, rows: Tensor, draws: Tensor | None = None) -> Tensor:
+        """Given random `draws`, the batch is for training, and is augmented as the recipe says."""
+        positions, recipe = self.positions[rows.to(self.positions.device)], self.recipe
+        pixels = self.pixels.index_select(0, positions).to(self.device)
+        if draws is not None and recipe.shift_fraction:
+            pixels = shift(pixels, recipe.shift_fraction, draws[:, SHIFT])
         images = prepare(pixels, recipe.preprocessing)
-        if generator and recipe.augmentation:
-            draws = torch.rand(len(rows), DRAWS_PER_IMAGE, generator=generator)
-            images = augment(images, recipe.augmentation, draws)
+        if draws is not None and recipe.augmentation:
+            images = augment(images, recipe.augmentation, draws[:, WARP])
         return images
 
 
-def preview(job: Job) -> np.ndarray:
+def draw(count: int, generator: torch.Generator) -> Tensor:
+    """Made on the CPU, so that a run is augmented alike on every device."""
+    return torch.rand(count, DRAWS_PER_IMAGE, generator=generator)
+
+
+def preview(device: torch.device, job: Job) -> np.ndarray:
     """The training images as scored, then twice augmented: (3, images, side, side, channels)."""
-    images, generator = Images(job.train, job.recipe, torch.device("cpu")), torch.Generator()
-    rows = torch.arange(len(images))
-    views = [images.batch(rows, source) for source in (None, generator, generator)]
+    images, generator = Images(job.train, job.recipe, device), torch.Generator()
+    draws = None, draw(len(images), generator), draw(len(images), generator)
+    views = [images.batch(torch.arange(len(images)), drawn) for drawn in draws]
     return torch.stack(views).movedim(2, -1).numpy()
 
 
-def prediction_batch(preprocessing: Preprocessing) -> int:
-    return max(8, PREDICTION_PIXELS // preprocessing.input_size**2)
+def prediction_batch(preprocessing: Preprocessing, device: torch.device) -> int:
+    return max(8, PREDICTION_PIXELS[device.type] // preprocessing.input_size**2)
 
 
 def prepare(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
@@ -60,14 +77,14 @@ def prepare(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
     return functional.interpolate(images, preprocessing.input_size, mode="bilinear")
 
 
-def shift(pixels: Tensor, fraction: float, generator: torch.Generator) -> Tensor:
+def shift(pixels: Tensor, fraction: float, draws: Tensor) -> Tensor:
     """Move each image by up to `fraction` of its side along both axes, filling with black."""
     count, side = pixels.shape[:2]
     most = round(fraction * side)
     padded = functional.pad(pixels, (0, 0, most, most, most, most))
     windows = padded.unfold(1, side, 1).unfold(2, side, 1).movedim(3, -1)
-    top, left = torch.randint(2 * most + 1, (2, count), generator=generator)
-    return windows[torch.arange(count), top, left]
+    top, left = (draws * (2 * most + 1)).long().T
+    return windows[torch.arange(count, device=pixels.device), top, left]
 
 
 def augment(images: Tensor, augmentation: Augmentation, draws: Tensor) -> Tensor:
@@ -78,7 +95,19 @@ def augment(images: Tensor, augmentation: Augmentation, draws: Tensor) -> Tensor
     turn, zoom, mirror = (2 * draws.to(images) - 1).T
     angle, scale = (turn * augmentation.degrees).deg2rad(), 1 + zoom * augmentation.zoom
     cos, sin, zero = angle.cos() / scale, angle.sin() / scale, torch.zeros_like(angle)
-    across = torch.where((mirror > 0) & augmentation.flip, -1, 1)
+    across = 1 - 2 * (mirror > 0) * augmentation.flip
     matrices = torch.stack([across * cos, -sin, zero, across * sin, cos, zero], 1).view(-1, 2, 3)
     grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
     return functional.grid_sample(images, grid, align_corners=False)
+
+
+def _mapped(path: Path) -> Tensor:
+    with warnings.catch_warnings(action="ignore"):  # that the tensor cannot be written to
+        return torch.from_numpy(np.load(path, mmap_mode="r"))
+
+
+@lru_cache(maxsize=1)
+def _held(path: Path, device: torch.device) -> Tensor:
+    """Uploaded once for all of a worker's runs."""
+    pixels = _mapped(path)
+    return pixels.to(device) if has_room(device, pixels.nbytes) else pixels

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from medlib.models.saved import write_tensors
 from medlib.train.learner import Learner
+from medlib.train.turns import random_state, set_random_state
 
 # A run shorter than this is cheaper to repeat than to protect.
 LONG_RUN_SECONDS = 30.0
@@ -40,14 +41,14 @@ class Checkpoint:
         if not self.path or not long or (start := time.perf_counter()) < self.next_write:
             return
         learner = self.learner
-        random = {"own": learner.generator.get_state(), "cpu": torch.get_rng_state()}
-        if learner.device.type == "cuda":
-            random["cuda"] = torch.cuda.get_rng_state(learner.device)
+        random = {"own": learner.generator.get_state(), **random_state(learner.device)}
         groups = {"model": learner.model.learned_state(), "kept": progress.kept_state}
-        groups |= {"random": random, **learner.optimizer.state_dict()["state"]}
+        groups |= {"random": random, "objective": learner.objective.state_dict()}
+        groups |= learner.optimizer.state_dict()["state"]
         tensors = {f"{g}/{k}": value for g, state in groups.items() for k, value in state.items()}
         facts = [progress.history, progress.seconds, progress.kept_epoch, learner.peak_bytes]
-        write_tensors(self.path, tensors, {"progress": json.dumps(facts)})
+        header = {"progress": json.dumps(facts), "scaler": json.dumps(learner.scaler.state_dict())}
+        write_tensors(self.path, tensors, header)
         self.next_write = start + TRAINING_PER_WRITING * (time.perf_counter() - start)
 
     def resume(self) -> Progress:
@@ -57,11 +58,14 @@ class Checkpoint:
         groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         with safe_open(self.path, "pt") as file:
             *facts, self.learner.peak_bytes = json.loads(file.metadata()["progress"])
+            if scaler := json.loads(file.metadata()["scaler"]):
+                self.learner.scaler.load_state_dict(scaler)
             for name in file.keys():  # noqa: SIM118
                 group, _, key = name.partition("/")
                 groups[group][key] = file.get_tensor(name).clone()
         learner, random = self.learner, groups["random"]
         learner.model.load_learned(groups["model"])
+        learner.objective.load_state_dict(groups["objective"])
         moments = {int(group): state for group, state in groups.items() if group.isdigit()}
         learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": moments})
         # The fused optimiser needs each moment laid out in memory as its weight is.
@@ -69,7 +73,5 @@ class Checkpoint:
             for name in "exp_avg", "exp_avg_sq":
                 state[name] = torch.empty_like(weight).copy_(state[name])
         learner.generator.set_state(random["own"])
-        torch.set_rng_state(random["cpu"])
-        if "cuda" in random and learner.device.type == "cuda":
-            torch.cuda.set_rng_state(random["cuda"], learner.device)
+        set_random_state(random, learner.device)
         return Progress(*facts, kept_state=groups["kept"])  # type: ignore[misc]

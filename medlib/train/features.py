@@ -3,6 +3,7 @@
 import contextlib
 import math
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,10 @@ from filelock import Timeout
 from numpy.lib.format import open_memmap
 from torch import Tensor
 
-from medlib.models.classifier import Classifier
 from medlib.spec import NUMERICS_VERSION, Examples, Job, digest_of, settings
 from medlib.store import Store, publishing
-from medlib.train.batches import DRAWS_PER_IMAGE, Images, augment, prediction_batch
+from medlib.train.batches import VIEW, WARP, Images, augment, draw, prediction_batch
+from medlib.train.processor import has_room
 
 # A view is cut into parts so that several workers can fill it together.
 PARTS, SMALLEST_PART = 8, 64
@@ -24,51 +25,76 @@ class Features(Images):
     """Each image has `views` fixed views: itself, then augmented ones.
 
     Where the disk has too little room, or there is no store, the same views are computed as needed.
+    `prefix_name` stands for all that decides `prefix`'s output, beside the job's first backbone.
     """
 
     def __init__(
-        self, examples: Examples, job: Job, model: Classifier, views: int, device: torch.device
+        self,
+        examples: Examples,
+        job: Job,
+        prefix: Callable[[Tensor], Tensor],
+        prefix_name: str,
+        views: int,
+        device: torch.device,
     ) -> None:
-        super().__init__(examples, job.recipe, device)
-        self.model, self.views = model, views
-        generator = torch.Generator().manual_seed(0)
-        self.draws = torch.rand(views, len(self), DRAWS_PER_IMAGE, generator=generator)
-        self.part_size = max(SMALLEST_PART, math.ceil(len(self) / PARTS))
+        whole = examples.whole or examples
+        self.source = Images(whole, job.recipe, device)
+        self.examples, self.recipe, self.device = examples, job.recipe, device
+        self.prefix, self.views = prefix, views
+        order = whole.positions.argsort()
+        places = order[whole.positions.searchsorted(examples.positions, sorter=order)]
+        self.places = torch.tensor(places, device=device)
+        self.draws = draw(views * len(whole), torch.Generator().manual_seed(0)).to(device)
+        self.part_size = max(SMALLEST_PART, math.ceil(len(whole) / PARTS))
         self.parts: dict[tuple[int, int], np.ndarray] = {}
+        self.held: Tensor | None = None
         if job.store and len(self):
-            self._fill(Store(job.store), job)
+            made_by = job.model.backbones[0].digest, prefix_name
+            recipe = settings((job.recipe.preprocessing, job.recipe.augmentation))
+            self._fill(Store(job.store), digest_of(NUMERICS_VERSION, made_by, recipe, whole.digest))
+        if self.parts and has_room(device, sum(part.nbytes for part in self.parts.values())):
+            self.hold()
 
-    def batch(self, rows: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        views = torch.randint(
-            self.views if generator else 1, rows.shape, generator=generator or torch.Generator()
-        )
+    @property
+    def resident(self) -> bool:
+        return self.held is not None
+
+    def hold(self) -> None:
+        """Keep every view of every image on the device."""
+        rows = torch.arange(len(self), device=self.device)
+        views = (torch.full_like(rows, view) for view in range(self.views))
+        self.held = torch.stack([self._fetch(rows, view) for view in views])
+
+    def batch(self, rows: Tensor, draws: Tensor | None = None) -> Tensor:
+        views = torch.zeros_like(rows) if draws is None else (draws[:, VIEW] * self.views).long()
+        return self._fetch(rows, views) if self.held is None else self.held[views, rows]
+
+    def _fetch(self, rows: Tensor, views: Tensor) -> Tensor:
         if not self.parts:
-            return self._compute(rows, views)
-        size = self.part_size
-        pairs = zip(views.tolist(), rows.tolist(), strict=True)
-        features = np.stack([self.parts[view, row // size][row % size] for view, row in pairs])
-        return torch.from_numpy(features).to(self.targets.device)
+            return self._compute(self.places[rows], views)
+        size, pairs = self.part_size, zip(views.tolist(), self.places[rows].tolist(), strict=True)
+        features = np.stack(
+            [self.parts[view, place // size][place % size] for view, place in pairs]
+        )
+        return torch.from_numpy(features).to(self.device)
 
     @torch.no_grad()
-    def _compute(self, rows: Tensor, views: Tensor) -> Tensor:
-        images = super().batch(rows)
+    def _compute(self, places: Tensor, views: Tensor) -> Tensor:
+        images = self.source.batch(places)
         if self.recipe.augmentation and (varied := views > 0).any():
-            draws = self.draws[views[varied], rows[varied]]
+            draws = self.draws[(views * len(self.source) + places)[varied], WARP]
             images[varied] = augment(images[varied], self.recipe.augmentation, draws)
-        return self.model.prefix(images)
+        return self.prefix(images)
 
-    def _fill(self, store: Store, job: Job) -> None:
-        made_by = job.model.backbones[0].digest, self.model.prefix_name
-        recipe = settings((self.recipe.preprocessing, self.recipe.augmentation))
-        key = digest_of(NUMERICS_VERSION, made_by, recipe, self.examples.digest)
+    def _fill(self, store: Store, key: str) -> None:
         folder = store.folder("features")
         paths = {
             (view, part): folder / f"{key}-{view}-{part}.npy"
             for view in range(self.views)
-            for part in range(math.ceil(len(self) / self.part_size))
+            for part in range(math.ceil(len(self.source) / self.part_size))
         }
         if missing := [place for place, path in paths.items() if not path.exists()]:
-            first = torch.zeros(1, dtype=torch.long)
+            first = torch.zeros(1, dtype=torch.long, device=self.device)
             example = self._compute(first, first)[0]
             if example.nbytes * self.part_size * len(missing) > shutil.disk_usage(folder).free / 2:
                 return
@@ -82,10 +108,10 @@ class Features(Images):
         self.parts = {place: np.asarray(np.load(path, "r")) for place, path in paths.items()}
 
     def _write(self, path: Path, view: int, part: int, shape: tuple[int, ...]) -> None:
-        rows = torch.arange(len(self)).split(self.part_size)[part]
-        size = prediction_batch(self.recipe.preprocessing)
+        places = torch.arange(len(self.source), device=self.device).split(self.part_size)[part]
+        size = prediction_batch(self.recipe.preprocessing, self.device)
         with publishing(path) as partial:
-            array = open_memmap(partial, "w+", np.float32, (len(rows), *shape))
-            for at, batch in zip(range(0, len(rows), size), rows.split(size), strict=True):
+            array = open_memmap(partial, "w+", np.float32, (len(places), *shape))
+            for at, batch in zip(range(0, len(places), size), places.split(size), strict=True):
                 array[at : at + size] = self._compute(batch, torch.full_like(batch, view)).cpu()
             del array

@@ -1,19 +1,27 @@
 """A model with its optimiser, its loss and its sources of randomness."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
 from medlib import metrics
-from medlib.errors import RunError
+from medlib.errors import DIVERGED, RunError
+from medlib.models.methods import METHODS
 from medlib.models.networks import build
 from medlib.spec import SMALLEST_BATCH, Examples, Job
-from medlib.train.batches import Images, prediction_batch
+from medlib.train import graphs
+from medlib.train.batches import Images, draw, prediction_batch
 from medlib.train.features import Features
+from medlib.train.objective import Objective
+from medlib.train.processor import compile_pays, product_type
+from medlib.train.turns import Work, wait_for
+
+DIVERGENCE = DIVERGED + ": {}. Try a lower learning rate."
+# Cached features are small, so many more of them than of images can be predicted at once.
+CACHED_PREDICTION_VALUES = 2**20
 
 
 class Learner:
@@ -21,77 +29,135 @@ class Learner:
         self.job, self.recipe, self.device = job, job.recipe, device
         side = self.recipe.preprocessing.input_size
         self.model = build(job.model, len(job.classes), side, job.seed, device)
-        self.forward = self.model.from_prefix if self.recipe.cached_views else self.model
+        self.product_type = product_type(self.recipe.precision, device)
+        cached = self.recipe.cached_views
+        self.forward = self._in_precision(self.model.from_prefix if cached else self.model)
+        if compile_pays(job, device):
+            self.model.compile_blocks()
         self.trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
         undecayed = self.model.undecayed()
         decayed = [weight for weight in self.trainable if not any(weight is u for u in undecayed)]
         groups: list[dict] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0}]
         self.optimizer = torch.optim.AdamW(
-            groups,
-            self.recipe.learning_rate,
+            [group for group in groups if group["params"]],
             weight_decay=self.recipe.weight_decay,
             fused=True,
+            capturable=device.type == "cuda",
         )
+        # In float16, small gradients would round to zero.
+        self.scaler = torch.GradScaler(device.type, enabled=self.product_type == torch.float16)
+        self.objective = Objective(job).to(device)
         self.generator = torch.Generator().manual_seed(job.seed)
-        self.class_weights = None
-        if self.recipe.class_weights:
-            weights = balancing_weights(job.train.targets, len(job.classes))
-            self.class_weights = torch.tensor(weights, dtype=torch.float32, device=device)
-        self.peak_bytes = 0
+        self.loss_sum = torch.zeros((), device=device)
+        self.piece_size, self.peak_bytes = self.recipe.batch_size, 0
+        self.replayer = graphs.Replayer(device)
 
     def inputs(self, examples: Examples, training: bool = False) -> Images:
-        if views := self.recipe.cached_views:
-            return Features(examples, self.job, self.model, views if training else 1, self.device)
-        return Images(examples, self.recipe, self.device)
+        if not (views := self.recipe.cached_views):
+            return Images(examples, self.recipe, self.device)
+        prefix = self._in_precision(self.model.prefix)
+        name = f"{METHODS[self.job.model.method].cached} in {self.product_type}"
+        return Features(examples, self.job, prefix, name, views if training else 1, self.device)
 
-    def train_epoch(self, images: Images, epoch: int, advance: Callable[[int], None]) -> float:
-        """One shuffled pass. Returns the mean loss."""
-        recipe, losses = self.recipe, []
+    def batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each step's rows, random draws and learning rate, all sent to the device at once."""
+        recipe, rows = self.recipe, self.objective.draw_epoch(self.generator)
+        augmented = recipe.augmentation or recipe.shift_fraction
+        draws = draw(len(rows), self.generator if augmented else torch.Generator())
+        steps = math.ceil(len(rows) / recipe.batch_size)
+        times = (epoch + (step + 0.5) / steps for step in range(steps))
+        factors = [recipe.schedule.rate_factor(time, recipe.epochs) for time in times]
+        return zip(
+            rows.to(self.device).split(recipe.batch_size),
+            draws.to(self.device).split(recipe.batch_size),
+            recipe.learning_rate * torch.tensor(factors, device=self.device),
+            strict=True,
+        )
+
+    def train_epoch(self, images: Images, epoch: int) -> Work[float]:
+        """Returns the mean loss."""
         self.model.train()
-        batches = torch.randperm(len(images), generator=self.generator).split(recipe.batch_size)
-        for number, rows in enumerate(batches):
-            factor = recipe.schedule.rate_factor(
-                epoch + (number + 0.5) / len(batches), recipe.epochs
-            )
-            for group in self.optimizer.param_groups:
-                group["lr"] = recipe.learning_rate * factor
+        self.loss_sum.zero_()
+        steps = 0
+        for rows, draws, rate in self.batches(epoch):
             if len(rows) >= SMALLEST_BATCH:
-                losses.append(self.step(images, rows))
-            advance(len(rows))
-        loss = torch.stack(losses).mean().item()
-        if not math.isfinite(loss):
-            raise RunError(
-                f"diverged: loss {loss} in epoch {epoch + 1}. Try a lower learning rate."
-            )
+                self.step(images, rows, draws, rate)
+                steps += 1
+            yield len(rows)
+        yield from wait_for(self.device)
+        if not math.isfinite(loss := self.loss_sum.item() / steps):
+            raise RunError(DIVERGENCE.format(f"loss {loss} in epoch {epoch + 1}"))
         return loss
 
-    def step(self, images: Images, rows: Tensor) -> Tensor:
-        inputs, targets = images.batch(rows, self.generator), images.targets[rows]
-        logits = self.forward(inputs) if self.peak_bytes else self._forward_measured(inputs)
-        if targets.ndim == 2:
-            certain = (targets >= 0).float()
-            loss = functional.binary_cross_entropy_with_logits(
-                logits, targets.clamp(min=0).float(), certain, pos_weight=self.class_weights
-            )
+    def step(self, images: Images, rows: Tensor, draws: Tensor, rate: Tensor) -> None:
+        if not self.job.plain and images.resident and graphs.pay(self.device, self.peak_bytes):
+            self.replayer.call(lambda *batch: self._step(images, *batch), rows, draws, rate)
         else:
-            loss = functional.cross_entropy(logits, targets, self.class_weights)
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
-        return loss.detach()
+            self._step(images, rows, draws, rate)
 
-    @torch.no_grad()
-    def predict(self, images: Images) -> np.ndarray:
+    def predict(self, images: Images) -> Work[np.ndarray]:
         """Logits (images, classes). A slice gets its volume's."""
         if not len(images):
             return np.empty((0, len(self.job.classes)), np.float32)
         self.model.eval()
-        batches = torch.arange(len(images)).split(prediction_batch(self.recipe.preprocessing))
-        logits = torch.cat([self.forward(images.batch(rows)) for rows in batches])
-        if not logits.isfinite().all():
-            raise RunError("diverged: its outputs are not finite. Try a lower learning rate.")
-        values, volumes = logits.cpu().numpy(), images.examples.volumes
-        return values if volumes is None else metrics.by_volume(values, volumes)
+        size, outputs = prediction_batch(self.recipe.preprocessing, self.device), []
+        if isinstance(images, Features) and images.held is not None:
+            size = max(size, CACHED_PREDICTION_VALUES // images.held[0, 0].numel())
+        for rows in torch.arange(len(images), device=self.device).split(size):
+            with torch.no_grad():
+                outputs.append(self.forward(images.batch(rows)))
+            yield 0
+        yield from wait_for(self.device)
+        logits, volumes = torch.cat(outputs).cpu().numpy(), images.examples.volumes
+        if not np.isfinite(logits).all():
+            raise RunError(DIVERGENCE.format("its outputs are not finite"))
+        return logits if volumes is None else metrics.by_volume(logits, volumes)
+
+    def _step(self, images: Images, rows: Tensor, draws: Tensor, rate: Tensor) -> None:
+        """It reads nothing back from the device, so that it can be recorded as a CUDA graph."""
+        shares = self.objective.shares(rows)
+        while (losses := self._backpropagate(images, rows, draws, shares)) is None:
+            self._halve_pieces()
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.objective.observe(rows, losses)
+        self.loss_sum += losses @ shares
+
+    def _backpropagate(
+        self, images: Images, rows: Tensor, draws: Tensor, shares: Tensor
+    ) -> Tensor | None:
+        """Add up the batch's gradients a piece at a time. None if memory ran out."""
+        self.optimizer.zero_grad()
+        losses = []
+        try:
+            for at in range(0, len(rows), self.piece_size):
+                piece = slice(at, at + self.piece_size)
+                inputs = images.batch(rows[piece], draws[piece])
+                logits = self.forward(inputs) if self.peak_bytes else self._forward_measured(inputs)
+                losses.append(self.objective.losses(logits, rows[piece]))
+                self.scaler.scale(losses[-1] @ shares[piece]).backward()
+        except torch.OutOfMemoryError:
+            return None
+        return torch.cat(losses).detach()
+
+    def _halve_pieces(self) -> None:
+        # Batch normalisation would see the pieces, and the run would no longer be its recipe's.
+        norms = nn.BatchNorm1d | nn.BatchNorm2d
+        if self.piece_size == 1 or any(isinstance(m, norms) for m in self.model.modules()):
+            raise torch.OutOfMemoryError("Lower batch_size, image_size or workers.")
+        self.piece_size = math.ceil(self.piece_size / 2)
+
+    def _in_precision(self, part: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        mixed = self.product_type != torch.float32
+        dtype, kind = self.product_type if mixed else None, self.device.type
+
+        def run(inputs: Tensor) -> Tensor:
+            with torch.autocast(kind, dtype, mixed, cache_enabled=False):
+                return part(inputs).float()
+
+        return run
 
     def _forward_measured(self, inputs: Tensor) -> Tensor:
         """Count the tensors alive at a step's peak: weights, activations, gradients and moments."""
@@ -107,10 +173,3 @@ class Learner:
             note(weight)
         self.peak_bytes = sum(sizes.values()) + 3 * sum(w.nbytes for w in self.trainable)
         return logits
-
-
-def balancing_weights(targets: np.ndarray, class_count: int) -> np.ndarray:
-    """Make every class weigh the same, or with several labels, each label's two sides."""
-    if targets.ndim == 2:
-        return (targets == 0).sum(axis=0).clip(1) / (targets == 1).sum(axis=0).clip(1)
-    return len(targets) / class_count / np.bincount(targets, minlength=class_count).clip(1)

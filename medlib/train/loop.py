@@ -1,9 +1,7 @@
 """Fit a classifier, keep its best epoch on validation, and predict the test rows."""
 
-import copy
 import platform
 import time
-from collections.abc import Callable
 from datetime import UTC, datetime
 
 import numpy as np
@@ -18,14 +16,11 @@ from medlib.spec import NUMERICS_VERSION, Job
 from medlib.store import Record, Store
 from medlib.train.checkpoint import Checkpoint
 from medlib.train.learner import Learner
-from medlib.train.processor import fast_products
+from medlib.train.turns import Work
 
 
-@fast_products()
-def train(
-    job: Job, device: torch.device, advance: Callable[[int], None] = lambda images: None
-) -> tuple[dict[str, np.ndarray], Record]:
-    """Returns the validation and test logits, and the record. `advance` is told of each batch.
+def train(job: Job, device: torch.device) -> Work[tuple[dict[str, np.ndarray], Record]]:
+    """Returns the validation and test logits, and the record.
 
     Where validation gives no score there is nothing to choose by, and the last epoch is kept.
     """
@@ -35,38 +30,41 @@ def train(
     training, validation = learner.inputs(job.train, training=True), learner.inputs(job.validation)
     checkpoint = Checkpoint(store.checkpoint(job.key) if store else None, learner)
     progress = checkpoint.resume()
-    scored = job.validation.scored()
+    scored, offsets = job.validation.scored(), learner.objective.offsets_of(job.validation)
+    learned, kept_logits = learner.model.learned_state(), None
     start -= progress.seconds
-    advance(len(progress.history) * len(training))
+    yield len(progress.history) * (job.recipe.epoch_images or len(training))
 
     for epoch in range(len(progress.history), job.recipe.epochs):
-        loss = learner.train_epoch(training, epoch, advance)
-        logits = learner.predict(validation)[scored]
-        score = metrics.score(job.recipe.validation_metric, logits, job.validation.targets[scored])
+        loss = yield from learner.train_epoch(training, epoch)
+        logits = yield from learner.predict(validation)
+        answers = (logits + offsets)[scored], job.validation.targets[scored]
+        score = metrics.score(job.recipe.validation_metric, *answers)
         earlier = (past["validation_score"] or 0 for past in progress.history)
         if score is None or score > max(earlier, default=-1):
-            progress.kept_epoch = epoch + 1
-            progress.kept_state = copy.deepcopy(learner.model.learned_state())
+            progress.kept_epoch, kept_logits = epoch + 1, logits
+            progress.kept_state = {name: value.clone() for name, value in learned.items()}
         progress.history.append({"loss": loss, "validation_score": score})
         progress.seconds = time.perf_counter() - start
         checkpoint.save_if_due(progress)
 
     learner.model.load_learned(progress.kept_state)
-    predictions = {"validation": learner.predict(validation)}
-    predictions["test"] = learner.predict(learner.inputs(job.test))
+    if kept_logits is None:
+        kept_logits = yield from learner.predict(validation)
+    test_logits = yield from learner.predict(learner.inputs(job.test))
     if store and job.keep_weights:
         write_tensors(store.weights(job.key), progress.kept_state)
-    return predictions, Record(
+    return {"validation": kept_logits, "test": test_logits}, Record(
         progress.history,
         progress.kept_epoch,
         time.perf_counter() - start,
         learner.model.sizes() | {"peak_bytes": learner.peak_bytes},
-        _provenance(device),
+        _provenance(device, learner.product_type),
         learner.model.diagnostics(),
     )
 
 
-def export(job: Job, device: torch.device) -> None:
+def export(device: torch.device, job: Job) -> None:
     """Save a finished run's model, from its backbones and the weights that the store kept."""
     assert job.store and job.model_folder
     model = Learner(job, device).model
@@ -74,10 +72,11 @@ def export(job: Job, device: torch.device) -> None:
     save_model(model, job, job.model_folder)
 
 
-def _provenance(device: torch.device) -> dict[str, str]:
+def _provenance(device: torch.device, product_type: torch.dtype) -> dict[str, str]:
     processor = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
     return {
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
+        "precision": str(product_type).removeprefix("torch."),
         "medlib": medlib.__version__,
         "numerics": str(NUMERICS_VERSION),
         "torch": str(torch.__version__),

@@ -8,53 +8,67 @@ import numpy as np
 import torch
 
 from medlib.spec import SMALLEST_BATCH, Job
-from medlib.train.batches import Images
+from medlib.train.batches import Images, prediction_batch
+from medlib.train.features import Features
 from medlib.train.learner import Learner
-from medlib.train.processor import fast_products
+from medlib.train.turns import Work, finish, wait_for
 
-# Enough to reach full speed, and few enough that large images are timed in seconds.
+# On a CPU: enough to reach full speed, and few enough that large images are timed in seconds.
 TIMED_PIXELS = 128 * 32 * 32
+GPU_STEPS = 20
 
 
-@fast_products()
-def measure_pace(job: Job, device: torch.device) -> dict[str, float]:
-    """Seconds for each run, step, training image, predicted image and image put in the cache."""
-    large = max(8, TIMED_PIXELS // job.recipe.preprocessing.input_size**2)
-    small = max(SMALLEST_BATCH, large // 8)
-    examples = job.train.take(np.arange(large) % len(job.train))
-    learner = Learner(replace(job, store=None), device)
-    images = learner.inputs(examples)
-    pace = {"run": _seconds(lambda: Learner(job, device)), "cached_image": 0.0}
-    if job.recipe.cached_views:
-        pace["cached_image"] = (
-            _seconds(lambda: images.batch(torch.arange(large)).sum().item()) / large
-        )
-        images = _Held(images)
-    pace["predicted_image"] = _seconds(lambda: learner.predict(images)) / large
-    small_step, large_step = (
-        _seconds(lambda count=count: learner.step(images, torch.arange(count)).item())  # type: ignore[misc]
-        for count in (small, large)
+def measure_pace(device: torch.device, job: Job, together: int) -> dict[str, float]:
+    """Seconds for each run, step, training image, predicted image and image put in the cache.
+
+    They are as one run sees them while `together` share the device.
+    """
+    recipe, on_cpu = job.recipe, device.type == "cpu"
+    large = max(8, TIMED_PIXELS // recipe.preprocessing.input_size**2)
+    large = large if on_cpu else max(8, recipe.batch_size)
+    small, steps = max(SMALLEST_BATCH, large // 8), 1 if on_cpu else GPU_STEPS
+    predicted = large if on_cpu else prediction_batch(recipe.preprocessing, device)
+    examples = job.train.take(np.arange(max(large, predicted)) % len(job.train))
+    job = replace(
+        job, train=examples, store=None, recipe=replace(recipe, batch_size=large, epoch_images=None)
     )
+    learners = [Learner(job, device) for _ in range(together)]
+    inputs = [learner.inputs(examples) for learner in learners]
+
+    def seconds(work: Callable[[Learner, Images], Work]) -> float:
+        return _seconds(lambda: finish(map(work, learners, inputs), device))
+
+    def step_seconds(count: int) -> float:
+        def work(learner: Learner, images: Images) -> Work[None]:
+            rows, draws, rate = next(learner.batches(0))
+            learner.model.train()
+            for _ in range(steps):
+                learner.step(images, rows[:count], draws[:count], rate)
+                yield count
+            yield from wait_for(device)
+
+        return seconds(work) / steps
+
+    def cache(learner: Learner, images: Images) -> Work[None]:
+        if isinstance(images, Features):
+            images.hold()
+        yield from wait_for(device)
+
+    pace = {
+        "run": together * _seconds(lambda: Learner(job, device)),
+        "cached_image": seconds(cache) / len(examples),
+        "predicted_image": seconds(Learner.predict) / len(examples),
+    }
+    large_step, small_step = step_seconds(large), step_seconds(small)
     per_image = max(large_step - small_step, 0) / (large - small)
     return pace | {"step": max(large_step - large * per_image, 0), "training_image": per_image}
-
-
-class _Held(Images):
-    """Inputs that cost nothing to fetch, as from a full cache."""
-
-    def __init__(self, source: Images) -> None:
-        super().__init__(source.examples, source.recipe, source.targets.device)
-        self.inputs = source.batch(torch.arange(len(source)))
-
-    def batch(self, rows: torch.Tensor, generator: torch.Generator | None = None) -> torch.Tensor:
-        return self.inputs[rows]
 
 
 def _seconds(action: Callable[[], object]) -> float:
     """The first call pays for warming up, and is counted only if it is too slow to repeat."""
     times: list[float] = []
-    while len(times) < 4 and sum(times) < 1:
+    while len(times) < 4 and sum(times) < 2:
         start = time.perf_counter()
         action()
         times.append(time.perf_counter() - start)
-    return float(np.mean(times[1:] or times))
+    return float(np.median(times[1:] or times))

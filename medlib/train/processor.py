@@ -1,10 +1,53 @@
-"""Get full-speed float32 matrix products out of an AMD processor."""
+"""What a device is good at: its number formats, its memory and its matrix products."""
 
 import contextlib
 from collections.abc import Iterator
 from functools import cache
 
 import torch
+from torch.utils._triton import has_triton
+
+from medlib.spec import Job
+
+HELD_BYTES_ON_CPU = 2**28
+# Compiling takes about a minute, which only a long run on large images earns back.
+COMPILED_FROM_PIXELS = 500_000 * 224**2
+
+
+def product_type(precision: str, device: torch.device) -> torch.dtype:
+    """Mixed precision is 16 bits only where the hardware multiplies them itself."""
+    if precision == "float32":
+        return torch.float32
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def has_room(device: torch.device, size_bytes: int) -> bool:
+    """Whether inputs of this size may stay in the device's memory."""
+    if device.type == "cuda":
+        return size_bytes < torch.cuda.mem_get_info(device)[0] / 4
+    return size_bytes < HELD_BYTES_ON_CPU
+
+
+def compile_pays(job: Job, device: torch.device) -> bool:
+    recipe = job.recipe
+    pixels = len(job.train) * recipe.epochs * recipe.preprocessing.input_size**2
+    wanted = pixels >= COMPILED_FROM_PIXELS and not (job.plain or recipe.cached_views)
+    return device.type == "cuda" and wanted and has_triton()
+
+
+@contextlib.contextmanager
+def at_full_speed(device: torch.device) -> Iterator[None]:
+    """The settings of a process that does nothing but train."""
+    torch.set_flush_denormal(True)  # many processors take a slow path for such tiny numbers
+    # One thread, however many workers there are, so that scores do not depend on their number.
+    torch.set_num_threads(1)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with fast_products():
+        yield
 
 
 @contextlib.contextmanager

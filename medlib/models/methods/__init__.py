@@ -13,16 +13,19 @@ class Method:
     """`rates` are searched on validation, the likelier first.
 
     An option is its default, or a tuple of choices that starts with the default. `second` is the
-    other backbone that it needs. If `cached`, it trains on a frozen prefix's stored output. If
-    `in_place`, all that it teaches the ViT fits in a plain ViT's weights.
+    other backbone that it needs. It may train on the stored output of the frozen prefix that
+    `cached` names. If `in_place`, all that it teaches the ViT fits in a plain ViT's weights.
     """
 
     builder: str
     rates: tuple[float, ...]
     options: Mapping[str, Any] = field(default_factory=dict)
     second: Literal["medical", "side"] | None = None
-    cached: bool = False
+    cached: str = ""
     in_place: bool = False
+
+    def defaults(self) -> dict[str, Any]:
+        return {k: v[0] if isinstance(v, tuple) else v for k, v in self.options.items()}
 
 
 _ADAPTER = {"width": 40, "placement": ("block", "mlp")}
@@ -32,9 +35,9 @@ _LSPT = {"length": 10, "coding": ("both", "spatial", "temporal", "none")}
 
 METHODS = {
     "full": Method("subsets:Full", (1e-4, 1e-5), {"drop_path": 0.1}, in_place=True),
-    "linear": Method("heads:Linear", (1e-2, 1e-3), cached=True, in_place=True),
-    "mlp3": Method("heads:MLP3", (1e-3, 1e-2), cached=True, in_place=True),
-    "partial1": Method("subsets:Partial1", (1e-3, 1e-4), cached=True, in_place=True),
+    "linear": Method("heads:Linear", (1e-2, 1e-3), cached="pooled", in_place=True),
+    "mlp3": Method("heads:MLP3", (1e-3, 1e-2), cached="pooled", in_place=True),
+    "partial1": Method("subsets:Partial1", (1e-3, 1e-4), cached="all but one block", in_place=True),
     "sidetune": Method("sidetune:Sidetune", (1e-3, 1e-4), second="side"),
     "bias": Method("subsets:Bias", (1e-3, 3e-3), in_place=True),
     "adapter": Method("adapters:Adapters", (1e-3, 3e-4), _ADAPTER),

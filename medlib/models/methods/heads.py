@@ -7,7 +7,7 @@ from medlib.models.tower import Adapted
 
 
 class Linear(Adapted):
-    prefix_name = "pooled"
+    has_prefix = True
 
     def prefix(self, images: Tensor) -> Tensor:
         return self.tower(images)

@@ -19,7 +19,7 @@ class Full(Adapted):
 class Partial1(Adapted):
     """The last block and the final norm."""
 
-    prefix_name = "before the last block"
+    has_prefix = True
 
     def __init__(self, networks: Networks, class_count: int) -> None:
         super().__init__(networks, class_count)

@@ -1,0 +1,172 @@
+"""Check the GPU path against float32, and time it: `python -m benchmarks.gpu`.
+
+It needs no network, no dataset, and no package but torch, torchvision, timm and what they install.
+The weights are random and the images invented. It exits with 1 if a check fails.
+"""
+
+import argparse
+import importlib.util
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks import invented, plain_loop
+from medlib.models.backbones import find_backbone
+from medlib.models.checkpoints import find_vit
+from medlib.models.methods import METHODS
+from medlib.spec import Augmentation, Cosine, Job, ModelSpec, Preprocessing, Recipe, Run
+from medlib.store import Store
+from medlib.sweep.local import SMALL_RUNS_PER_GPU, run_missing
+from medlib.train import loop, processor
+from medlib.train.turns import finish
+
+# Of the logits' size. Training magnifies rounding, so the compared runs are short and slow.
+FLOAT32_TOLERANCE, MIXED_TOLERANCE, ACCURACY_TOLERANCE = 0.02, 0.2, 0.05
+SLOW = 1e-5
+TINY_RESNET = {"channels": (16, 16, 16, 16), "layers": (1, 1, 1, 1)}
+TINY_VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 2, "num_heads": 2}
+
+
+class Bench:
+    def __init__(self, folder: Path, device: str, miniature: bool) -> None:
+        self.folder, self.device, self.miniature = folder, device, miniature
+        self.store, self.failed = Store(folder / "store"), False
+        resnet = invented.write_backbone(
+            folder / "resnet", "resnet18", **TINY_RESNET if miniature else {}
+        )
+        vit = invented.write_backbone(
+            folder / "vit", "vit_base_patch16_224", **TINY_VIT if miniature else {}
+        )
+        self.resnet, self.vit = find_backbone(str(resnet)), find_vit(str(vit), self.store)
+        self.side = 32 if miniature else 224
+        self.methods = [m for m in METHODS if m != "lora" or importlib.util.find_spec("peft")]
+
+    def method_run(self, method: str, rows: object, seed: int = 0, **recipe: object) -> Run:
+        facts = METHODS[method]
+        backbones = (
+            self.vit,
+            *{"medical": [self.vit], "side": [self.resnet], None: []}[facts.second],
+        )
+        usual = Recipe(
+            Preprocessing(self.side, "pad", False, 0),
+            augmentation=Augmentation(),
+            cached_views=4 if facts.cached else None,
+            schedule=Cosine(),
+            batch_size=64,
+        )
+        model = ModelSpec(backbones, method, tuple(facts.defaults().items()))
+        return Run(rows, model, replace(usual, **recipe), seed)
+
+    def logits(
+        self, runs: Sequence[Run], on: str = "", plain: bool = False, **recipe: object
+    ) -> list:
+        """Of the last epoch, since two epochs that tie could otherwise be chosen differently."""
+
+        def job(run: Run) -> Job:
+            made = replace(run, recipe=replace(run.recipe, **recipe)).job(
+                self.store.root, plain=plain
+            )
+            return replace(
+                made, validation=made.validation.take(np.arange(0)), key=str(time.time())
+            )
+
+        device = torch.device(on or self.device)
+        return [
+            made["test"] for made, _ in finish([loop.train(job(r), device) for r in runs], device)
+        ]
+
+    def check(self, name: str, found: list, expected: list, tolerance: float) -> None:
+        error = np.linalg.norm(np.subtract(found, expected)) / np.linalg.norm(expected)
+        self.failed |= not error <= tolerance
+        print(f"{'ok' if error <= tolerance else 'FAILED':7}{name}: off by {error:.1e}", flush=True)
+
+    def check_resnet(self) -> None:
+        rows = invented.bands(self.folder, 28, (300, 8, 256))
+        recipe = Recipe(shift_fraction=0.1, learning_rate=SLOW, epochs=4, precision="float32")
+        runs = [Run(rows, ModelSpec((self.resnet,)), recipe, seed) for seed in range(4)]
+        exact = [self.logits([run], plain=True)[0] for run in runs]
+        self.check(
+            "float32 against the CPU", exact[:1], self.logits(runs[:1], "cpu"), FLOAT32_TOLERANCE
+        )
+        self.check("four graphs at once", self.logits(runs), exact, FLOAT32_TOLERANCE)
+        self.check("mixed precision", self.logits(runs, precision="mixed"), exact, MIXED_TOLERANCE)
+
+    def check_methods(self) -> None:
+        rows = invented.bands(self.folder, self.side, (16, 4, 16))
+        for method in self.methods:
+            run = self.method_run(method, rows, batch_size=8, epochs=2, learning_rate=SLOW)
+            exact = self.logits([run], plain=True, precision="float32")
+            self.check(method, self.logits([run]), exact, MIXED_TOLERANCE)
+            if method == "adapter" and not self.miniature:
+                usual, processor.COMPILED_FROM_PIXELS = processor.COMPILED_FROM_PIXELS, 0
+                self.check("adapter, compiled", self.logits([run]), exact, MIXED_TOLERANCE)
+                processor.COMPILED_FROM_PIXELS = usual
+
+    def sweep_seconds(self, runs: list[Run], together: int) -> float:
+        """As a study runs them, with the worker's start."""
+        start = time.perf_counter()
+        outcome = run_missing(runs, self.store, [self.device] * together)
+        for problem in {*outcome.failures.values(), *outcome.first_failures}:
+            self.failed = True
+            print(f"FAILED {problem}")
+        return time.perf_counter() - start
+
+    def time_sweep(self) -> None:
+        # The MedMNIST study's average run.
+        rows = invented.bands(
+            self.folder, 28, (200, 40, 40) if self.miniature else (17000, 3200, 23000)
+        )
+        model, count = ModelSpec((self.resnet,)), 3 if self.miniature else 40
+        runs = [Run(rows, model, Recipe(), seed) for seed in range(count)]
+        rate = count * runs[0].image_passes / self.sweep_seconds(runs, SMALL_RUNS_PER_GPU)
+        predicted, seconds = plain_loop.train(runs[0].job(), self.device)
+        plain = runs[0].image_passes / seconds
+        print(f"Sweep: {rate:,.0f} images a second, plain loop {plain:,.0f}, {rate / plain:.1f}x")
+        if self.store.record(runs[0].key):
+            both = self.store.predicted(runs[0].key), predicted
+            accuracies = ([np.mean(p == rows.test.examples().targets)] for p in both)
+            self.check("accuracy against the plain loop", *accuracies, ACCURACY_TOLERANCE)
+
+    def time_table(self) -> None:
+        """The plain code trains one of each method's six runs, which are all equally long."""
+        rows = invented.bands(
+            self.folder, self.side, (8, 4, 4) if self.miniature else (512, 64, 128)
+        )
+        searches = [
+            [
+                self.method_run(method, rows, seed, epochs=3, learning_rate=rate)
+                for seed in range(3)
+                for rate in METHODS[method].rates
+            ]
+            for method in self.methods
+        ]
+        ours = self.sweep_seconds([run for search in searches for run in search], 1)
+        plain = sum(len(s) * plain_loop.train(s[0].job(), self.device, True)[1] for s in searches)
+        print(f"Table of methods: {ours:.0f} s, plain bfloat16 {plain:.0f} s, {plain / ours:.2f}x")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--miniature", action="store_true", help="tiny networks, to test this file")
+    arguments = parser.parse_args()
+    if arguments.device.startswith("cuda"):
+        if not torch.cuda.is_available():
+            sys.exit("There is no GPU here.")
+        print(torch.cuda.get_device_name(arguments.device), "with torch", torch.__version__)
+        torch.cuda.set_device(arguments.device)
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(Path(scratch), arguments.device, arguments.miniature)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            bench.check_resnet()
+            bench.check_methods()
+        torch.cuda.empty_cache()
+        bench.time_sweep()
+        bench.time_table()
+    sys.exit(bench.failed)
