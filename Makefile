@@ -1,23 +1,24 @@
 # With conda, pass VENV=$CONDA_PREFIX.
 VENV ?= .venv
 PYTHON ?= python3
+DATA ?= ../shared/data
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.medlib-installed
 
-.PHONY: book test bench install
+.PHONY: book record test bench install
 
 book: install
-	mkdir -p book/runs
-	$(BIN)/papermill notebooks/your_grid.py book/runs/your_grid.ipynb --log-output --no-progress-bar
-	$(BIN)/python -m medlib.report.datasets > book/runs/datasets.md
-	$(BIN)/jupyter-book build book --config _config.yml --path-output book -W -n --keep-going --all --quiet
+	$(BIN)/python book/build.py $(if $(OFFLINE),--offline)
+
+record: install
+	$(BIN)/python -m medlib.record $(DATA) $(NAMES)
 
 test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 bench: install
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'

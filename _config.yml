@@ -16,6 +16,11 @@ sphinx:
       - sphinx_external_toc
       - sphinx_design
       - sphinx_book_theme
+    html_static_path: [assets]
+    html_css_files: [book.css]
+    nb_ipywidgets_js:
+      hub-shim.js: {}
+      https://cdn.jsdelivr.net/npm/@jupyter-widgets/html-manager@1.0.15/dist/embed.js: {}
     html_context: {default_mode: auto}
     html_theme_options: {navbar_persistent: []}  # without it the phone menu does not open
     myst_heading_anchors: 2

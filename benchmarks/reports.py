@@ -11,7 +11,7 @@ import pandas as pd
 
 from benchmarks.measure import BIN, command, digits, report
 from medlib.store import Record
-from medlib.studies import MedMNISTViews, YourGrid
+from medlib.studies import MedMNISTViews
 from tests.helpers import write_organs
 
 # Each view's images in Organ{A,C,S}MNIST, which are shared evenly among 11 organs here.
@@ -94,7 +94,7 @@ def planning_and_reporting(scratch: Path) -> None:
 def prediction(scratch: Path) -> None:
     data = digits(scratch / "digits", 250)
     small = {"models": ["multi-domain"], "ood_levels": [0], "sampling_percents": [5], "epochs": 1}
-    study = YourGrid(data=data, store=scratch / "store", out=scratch / "out", **small)
+    study = MedMNISTViews(data=data, store=scratch / "store", out=scratch / "out", **small)
     study.run()
     model, files = study.save_model(scratch / "model"), sorted(data.glob("*.png"))
     for count in 10, 20_000:

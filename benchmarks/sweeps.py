@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import plain_loop
 from benchmarks.measure import digits, report, study_seconds
-from medlib.studies import ImageCLEF, YourGrid
+from medlib.studies import ImageCLEF, MedMNISTViews
 
 GRID = {"preset": "laptop", "sampling_percents": [100], "ood_levels": [0, 100], "device": "cpu"}
 CELLS = [["2", "m0"], ["3", "m1"], ["5", "m2"]]
@@ -46,12 +46,14 @@ def compare(
 
 def run(scratch: Path) -> None:
     grey, colour = digits(scratch / "L", 75, "L"), digits(scratch / "RGB", 60)
-    compare("32 px grey", YourGrid, scratch, data=grey, cells=CELLS)
-    compare("32 px specialists", YourGrid, scratch, data=grey, models=["specialized"], seeds=[1, 2])
-    compare("32 px colour", YourGrid, scratch, data=colour, cells=CELLS)
+    compare("32 px grey", MedMNISTViews, scratch, data=grey, cells=CELLS)
+    compare(
+        "32 px specialists", MedMNISTViews, scratch, data=grey, models=["specialized"], seeds=[1, 2]
+    )
+    compare("32 px colour", MedMNISTViews, scratch, data=colour, cells=CELLS)
     small = {"data": grey, "cells": CELLS, "seeds": [1]}
-    compare("32 px grey, small", YourGrid, scratch, "papermill", **small)
-    compare("32 px grey, float32", YourGrid, scratch, **small, precision="float32")
+    compare("32 px grey, small", MedMNISTViews, scratch, "papermill", **small)
+    compare("32 px grey, float32", MedMNISTViews, scratch, **small, precision="float32")
     large = {"data": digits(scratch / "224", 21, side=224), "image_size": 224, "seeds": [1, 2]}
     compare(
         "224 px", ImageCLEF, scratch, **large, models=["multi-domain"], ood_levels=[0], epochs=2

@@ -1,13 +1,33 @@
 format: jb-book
 root: index
 parts:
-  - caption: Studies
+  - caption: Pool or specialise?
+    chapters:
+      - file: runs/polymnist
+      - file: runs/polymnist_control
+      - file: runs/medmnist_views
+      - file: runs/medmnist_resampling
+      - file: runs/imageclef
+  - caption: Adapting a ViT
+    chapters:
+      - file: runs/medvtab_tables
+      - file: runs/gmoe
+      - file: runs/prompt_scaling
+      - file: runs/patient_shift
+  - caption: Beyond the papers
+    chapters:
+      - file: runs/beyond_shortcut
+      - file: runs/beyond_fair_specialists
+      - file: runs/beyond_foundation
+      - file: runs/beyond_checks
+      - file: departures
+  - caption: On your images
     chapters:
       - file: runs/your_grid
-      - file: studies
-      - file: departures
+      - file: runs/your_task
   - caption: Manual
     chapters:
+      - file: studies
       - file: manual/data
       - file: manual/audit
       - file: runs/datasets
@@ -15,5 +35,7 @@ parts:
       - file: manual/methods
       - file: manual/results
       - file: manual/python
+      - file: manual/cluster
       - file: manual/performance
       - file: manual/architecture
+      - file: manual/limits

@@ -1,6 +1,8 @@
 """Lets papermill read Jupytext `.py` notebooks. Every other file goes to its own handler."""
 
 import warnings
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 warnings.filterwarnings("ignore", r"The specified file \(.*\.py\) does not end in one of")
@@ -9,6 +11,10 @@ warnings.filterwarnings("ignore", r"The specified file \(.*\.py\) does not end i
 class Handler:
     @staticmethod
     def read(path: str) -> str:
+        # An installed package has the notebooks too.
+        shipped = files("medlib.notebooks") / Path(path).name
+        if Path(path).parent == Path("notebooks") and not Path(path).exists() and shipped.is_file():
+            path = str(shipped)
         text = _local().read(path)
         if not path.endswith(".py"):
             return text

@@ -2,19 +2,23 @@
 
 import html
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from IPython.display import display
 
+from medlib.data import polymnist
+from medlib.data.pixels import PixelCache
 from medlib.errors import plural
+from medlib.report import claims, grids
+from medlib.report.explorers import Explorer
 from medlib.report.pairs import leaked_pairs
-from medlib.report.results import Results, Table
+from medlib.report.results import Notes, Results, Table
 from medlib.report.style import Plot
 from medlib.studies.study import Study
 
-Exhibit = Plot | Table | str | None
+Exhibit = Plot | Table | Notes | Explorer | str | None
 
 
 class Page:
@@ -23,63 +27,106 @@ class Page:
     def __init__(self, study: type[Study], namespace: dict[str, Any]) -> None:
         """`namespace` is the notebook's `globals()`."""
         self.study = study(**_parameters(namespace, study.parameter_type.model_fields))
+        self.recording = self.study.recording
         self.results: Results | None = None
+        if self.recording:
+            self.results = self.study.run()
+            _notes(self.recording.banner(self.results.runs), "admonition note")
 
     def dataset(self) -> None:
-        for manifest in self.study.manifests:
-            images, domains = plural(len(manifest.rows), "image"), len(manifest.domains)
+        for name, facts in self.study.dataset_facts().items():
+            domains = len(facts["domains"])
             where = f" in {domains} domains" * (domains > 1)
-            classes = plural(
-                len(manifest.classes if manifest.multi_label else manifest.labels), "class"
+            images, classes = (
+                plural(facts["images"], "image"),
+                plural(len(facts["labels"]), "class"),
             )
-            _say(f"{manifest.name}: {images} of {classes}{where}.", manifest.notes)
+            _notes(
+                Notes(f"{name}: {images} of {classes}{where}.", facts["notes"]),
+                fold=bool(self.recording),
+            )
         for number, audit in enumerate(self.study.audits, 1):
             self.show(f"twins_{number}", leaked_pairs(audit))
 
+    def examples(self, name: str) -> None:
+        """An image of each cell. A recording holds none, but generated ones can be made again."""
+        if not self.recording:
+            self.show(name, grids.examples(self.study.manifests[0]))
+        elif all(facts["generated"] for facts in self.study.dataset_facts().values()):
+            cache = PixelCache(self.study.store, self.study.preprocessing)
+            self.show(name, grids.examples(polymnist.built_in(cache)))
+        else:
+            self.show(
+                name, "The book holds no image of this dataset. Run the notebook to see some."
+            )
+
     def plan(self) -> None:
-        _say(f"{self.study.title}.", self.study.plan_notes())
+        if self.recording:
+            about = self.recording.about
+            _notes(Notes(f"{about['results']['title']}.", about["notes"]), fold=True)
+            return
+        _notes(Notes(f"{self.study.title}.", self.study.plan_notes()))
         print(self.study.cost())
         if self.study.parameters.dry_run:
             print("This is a dry run: nothing is trained, and no results follow.")
 
     def train(self) -> None:
-        if self.study.parameters.dry_run:
-            return
-        self.results = results = self.study.run(allow_failures=True)
-        runs = results.runs
-        _say(
-            f"{plural(runs.trained.sum(), 'training')} done now, and "
-            f"{(~runs.trained).sum() - len(results.failures):,} read from the store. They took "
-            f"{runs.seconds.sum() / 60:,.1f} minutes of worker time on "
-            f"{', '.join(runs.hardware.dropna().unique())}."
-        )
-        for caveat in results.caveats():
+        if not (self.recording or self.study.parameters.dry_run):
+            self.results = self.study.run(allow_failures=True)
+            runs, failures = self.results.runs, self.results.failures
+            done = (
+                f"{plural(runs.trained.sum(), 'training')} done now, and "
+                f"{(~runs.trained).sum() - len(failures):,} read from the store. They took "
+                f"{runs.seconds.sum() / 60:,.1f} minutes of worker time on "
+                f"{', '.join(runs.hardware.dropna().unique())}."
+            )
+            _notes(Notes(done))
+        for caveat in self.results.caveats() if self.results else ():
             _table(caveat)
 
     def show(self, name: str, exhibit: Exhibit) -> None:
-        """Show a figure, a table or a sentence. Figures and tables are saved in `out` as `name`."""
+        """Figures, tables and notes are also saved in `out` as `name`."""
         if not self.study.parameters.dry_run:
             # An earlier run may have left an exhibit that this one does not have.
-            for suffix in "png", "pdf", "csv", "tex":
+            for suffix in "png", "pdf", "csv", "tex", "txt":
                 (self.study.out / f"{name}.{suffix}").unlink(missing_ok=True)
-            if isinstance(exhibit, Plot | Table):
+            if isinstance(exhibit, Plot | Table | Notes):
                 exhibit.save(self.study.out, name)
         if isinstance(exhibit, Plot):
             display(exhibit)
-            _show(f"<p><em>{html.escape(exhibit.caption)}</em></p>", exhibit.caption)
+            _show(f'<p class="caption">{html.escape(exhibit.caption)}</p>', exhibit.caption)
         elif isinstance(exhibit, Table):
             _table(exhibit)
+        elif isinstance(exhibit, Explorer):
+            display(exhibit.widget())
         elif exhibit:
-            _say(exhibit)
+            _notes(exhibit if isinstance(exhibit, Notes) else Notes(exhibit))
 
     def result(self, name: str, make: Callable[..., Exhibit], **options: Any) -> None:
         """Show `make(results, **options)`, if there are results."""
         if self.results:
             self.show(name, make(self.results, **options))
 
+    def beside(self, recording: str, *makers: Callable[..., Exhibit]) -> None:
+        """In the book only: exhibits of another recording of this study, under its own banner."""
+        if self.recording:
+            other = Page(
+                type(self.study), {"recorded": recording, "out": self.study.out / recording}
+            )
+            for make in makers:
+                other.result(getattr(make, "func", make).__name__, make)
+
     def summary(self) -> None:
         if self.results:
             _table(self.results.summary())
+
+    def verdicts(self) -> None:
+        if self.recording:
+            self.result("verdicts", claims.of_study, recording=self.recording.name)
+
+    def paper_cost(self) -> None:
+        if self.recording and (cost := self.recording.about.get("paper_cost")):
+            _notes(Notes(f"On this page's data and hardware, the paper preset is {cost}."))
 
     def finish(self) -> None:
         """Fail the notebook if a training failed, now that the rest is on the page."""
@@ -100,27 +147,32 @@ def _parameters(namespace: dict[str, Any], known: dict[str, Any]) -> dict[str, A
     return {name: namespace[name] for name in [*before_imports, *known] if name in namespace}
 
 
-def _say(headline: str, notes: Sequence[str] = ()) -> None:
-    items = "".join(f"<li>{html.escape(note)}</li>" for note in notes)
-    _show(
-        f"<p><strong>{html.escape(headline)}</strong></p><ul>{items}</ul>"
-        if notes
-        else f"<p>{html.escape(headline)}</p>",
-        "\n- ".join([headline, *notes]),
-    )
+def _notes(notes: Notes, style: str = "", fold: bool = False) -> None:
+    headline = html.escape(notes.headline)
+    items = f"<ul>{''.join(f'<li>{html.escape(line)}</li>' for line in notes.lines)}</ul>"
+    if not notes.lines:
+        markup = f"<p>{headline}</p>"
+    elif fold:
+        markup = f"<details><summary>{headline}</summary>{items}</details>"
+    elif style:
+        markup = f'<div class="{style}"><p class="admonition-title">{headline}</p>{items}</div>'
+    else:
+        markup = f"<p><strong>{headline}</strong></p>{items}"
+    _show(markup, str(notes))
 
 
 def _table(table: Table) -> None:
     if not table.frame.empty:
         options: dict[str, Any] = {"index": False, "na_rep": "", "float_format": "{:.4g}".format}
         markup = table.frame.to_html(border=0, **options)
+        caption = f'<p class="caption">{html.escape(table.caption)}</p>'
         _show(
-            f"<p><em>{html.escape(table.caption)}</em></p>{markup}",
+            f'{caption}<div class="scrolls">{markup}</div>',
             f"{table.caption}\n{table.frame.to_string(**options)}",
         )
 
 
 def _show(markup: str, text: str) -> None:
-    # The classes keep MathJax away from a label with $ in it.
-    markup = f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'
+    # The first two classes keep MathJax away from a label with $ in it.
+    markup = f'<div class="tex2jax_ignore mathjax_ignore medlib">{markup}</div>'
     display({"text/html": markup, "text/plain": text}, raw=True)

@@ -89,10 +89,14 @@ class Correction:
 
     The probabilities are counted on the training rows, and mixed with a share `smoothing` of even
     ones. This is Menon et al.'s logit adjustment, with one prior for each domain.
+
+    It leaves the logit of a class that a domain lacks free to drift. `anchor` weighs a penalty on
+    the logits' variance over classes, which holds it (Pezeshki et al.'s spectral decoupling).
     """
 
     strength: float
     smoothing: float
+    anchor: float
 
 
 @dataclass(frozen=True)

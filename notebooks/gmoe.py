@@ -17,10 +17,6 @@
 # $$z = \alpha \odot z_\text{general} + (1 - \alpha) \odot z_\text{medical}$$
 #
 # Does the gate help? And if two experts beat one, is it because the second is medical?
-#
-# ```bash
-# papermill notebooks/gmoe.py result.ipynb --log-output -p data malaria
-# ```
 
 # %% tags=["parameters", "hide-input"]
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
@@ -41,6 +37,7 @@ class_weights = None  # make rare classes weigh as much as common ones
 max_train_images = None
 max_validation_images = None
 max_test_images = None
+search_rates = None  # try both of each method's rates; off in quick
 seeds = None
 epochs = None
 image_size = None
@@ -57,11 +54,12 @@ slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
 dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
 from medlib.page import Page
-from medlib.report import benchmark_tables, comparisons
+from medlib.report import benchmark_tables, comparisons, explorers
 
 page = Page(studies.GMoE, globals())
 
@@ -111,6 +109,15 @@ page.summary()
 
 # %%
 page.result("gates", comparisons.gates)
+page.result("explorer", explorers.gates)
+
+# %% [markdown]
+# ## What it means
+#
+# In the book, the paper's claims are judged here by the recorded run.
+
+# %%
+page.verdicts()
 
 # %% [markdown]
 # ## Departures from the paper
@@ -118,6 +125,19 @@ page.result("gates", comparisons.gates)
 # The paper describes the gate both as a parameter and as depending on the input, and does not say
 # where the experts meet. By default the gate is a parameter on the pooled features.
 # `method_options` has the other readings: `{gmoe: {gate: input, fusion: block}}`.
+
+# %% [markdown]
+# ## Run it at the paper's scale
+#
+# ```bash
+# papermill notebooks/gmoe.py result.ipynb --log-output \
+#   -p preset paper -p data malaria
+# ```
+#
+# Add `-p dry_run true` to see what it costs on your machine.
+
+# %%
+page.paper_cost()
 
 # %% tags=["remove-cell"]
 page.finish()

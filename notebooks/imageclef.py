@@ -16,10 +16,15 @@
 # scenarios for medical image analysis*, on figures from medical articles: nine organs in six
 # modalities from the ImageCLEFmedical Caption challenge. That dataset needs registration, so
 # `data` must name your copy of it, or another table of organs and modalities.
+
+# %% [markdown]
+# ## The method
 #
-# ```bash
-# papermill notebooks/imageclef.py result.ipynb --log-output -p data my/imageclef -p preset paper
-# ```
+# The grid is now organs by modalities. With $r_c$ the recall of cell $c$ and $h$ the held-out cell,
+#
+# $$\text{OOD accuracy} = r_h, \qquad \text{ID accuracy} = \operatorname*{mean}_{c \ne h} r_c,$$
+#
+# over the cells that have test images.
 
 # %% tags=["parameters", "hide-input"]
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
@@ -29,10 +34,11 @@ modalities = None  # likewise; None is the paper's six
 label_column = None
 domain_column = None
 patient_column = None
-models = None  # from multi-domain, specialized and specialized-upsampled
+models = None  # such as multi-domain, specialized, multi-domain-corrected
 ood_levels = None  # percentages of the held-out cell to remove
 sampling_percents = None  # percentages of the training data to use
 cells = None  # [[organ, modality], ...] to hold out in turn, or all
+only_domains = None  # a list of the domains to keep
 seeds = None
 epochs = None
 image_size = None
@@ -50,11 +56,12 @@ slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
 dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
 from medlib.page import Page
-from medlib.report import curves, grids
+from medlib.report import curves, explorers, grids
 
 page = Page(studies.ImageCLEF, globals())
 
@@ -67,7 +74,7 @@ page = Page(studies.ImageCLEF, globals())
 
 # %%
 page.dataset()
-page.show("figure_1c", grids.examples(page.study.manifest))
+page.examples("figure_1c")
 page.show("figure_2d", grids.counts(page.study.manifest))
 
 # %% [markdown]
@@ -95,6 +102,7 @@ page.train()
 page.result("figure_10", curves.auc_by_level)
 page.summary()
 page.result("held_out_recall", grids.held_out_recall)
+page.result("explorer", explorers.grid)
 
 # %% [markdown]
 # ## Does the lead depend on the amount of data? (Figures 11 and C.1)
@@ -104,11 +112,32 @@ page.result("figure_11", curves.differences)
 page.result("figure_c1", curves.accuracy_by_amount)
 
 # %% [markdown]
+# ## What it means
+#
+# In the book, the paper's claims are judged here by the recorded run.
+
+# %%
+page.verdicts()
+
+# %% [markdown]
 # ## Departures from the paper
 #
 # - The shift is a tenth of the image, as the paper says. Its code shifts by up to 24 source pixels.
 # - Both models are averaged over the same cells: those that have a test image and a specialist.
 # - The `quick` and `laptop` presets use 32 px images, where the paper has 224 px.
+
+# %% [markdown]
+# ## Run it at the paper's scale
+#
+# ```bash
+# papermill notebooks/imageclef.py result.ipynb --log-output \
+#   -p preset paper -p data my/imageclef
+# ```
+#
+# Add `-p dry_run true` to see what it costs on your machine.
+
+# %%
+page.paper_cost()
 
 # %% tags=["remove-cell"]
 page.finish()

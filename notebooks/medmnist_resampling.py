@@ -13,10 +13,13 @@
 # medical image analysis* finds that specialised and multi-domain models have about the same ID
 # accuracy. But that dataset is lopsided: most images are axial, and the liver outnumbers every
 # other organ. Would the two models still match if every organ had as many images in every view?
+
+# %% [markdown]
+# ## The method
 #
-# ```bash
-# papermill notebooks/medmnist_resampling.py result.ipynb --log-output -p preset paper
-# ```
+# Cap every class × view cell $c$ at one size $m$, and compare the two models again:
+#
+# $$n_c \;\to\; \min(n_c, m).$$
 
 # %% tags=["parameters", "hide-input"]
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
@@ -26,10 +29,11 @@ domain_column = None
 patient_column = None
 train_per_cell = None  # the uniform distribution's cap: 600, or a small dataset's smallest cell
 validation_per_cell = None  # likewise, 95
-models = None  # from multi-domain, specialized and specialized-upsampled
+models = None  # such as multi-domain, specialized, multi-domain-corrected
 ood_levels = None  # the paper has level 0 only
 sampling_percents = None  # percentages of each distribution to use
 cells = None  # [[organ, view], ...] or all
+only_domains = None  # a list of the domains to keep
 seeds = None
 epochs = None
 image_size = None
@@ -47,6 +51,7 @@ slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
 dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
@@ -60,7 +65,7 @@ page = Page(studies.MedMNISTResampling, globals())
 
 # %%
 page.dataset()
-page.show("examples", grids.examples(page.study.manifest))
+page.examples("examples")
 page.show("counts", grids.counts(page.study.manifest))
 
 # %% [markdown]
@@ -70,7 +75,7 @@ page.show("counts", grids.counts(page.study.manifest))
 # then thinned by the sampling percentage, and no cell is held out.
 
 # %%
-page.show("distributions", grids.largest_amounts(page.study.plan.design))
+page.show("distributions", grids.largest_amounts(page.study.make_design()))
 page.plan()
 
 # %% tags=["remove-stderr"]
@@ -87,10 +92,31 @@ page.result("figure_9", curves.accuracy_by_series)
 page.summary()
 
 # %% [markdown]
+# ## What it means
+#
+# In the book, the paper's claims are judged here by the recorded run.
+
+# %%
+page.verdicts()
+
+# %% [markdown]
 # ## Departures from the paper
 #
 # - Today's OrganCMNIST has a cell of 595 training images, which stays just under the cap of 600.
 # - ID accuracy covers the same cells for both models, and sampling is per cell.
+
+# %% [markdown]
+# ## Run it at the paper's scale
+#
+# ```bash
+# papermill notebooks/medmnist_resampling.py result.ipynb --log-output \
+#   -p preset paper
+# ```
+#
+# Add `-p dry_run true` to see what it costs on your machine.
+
+# %%
+page.paper_cost()
 
 # %% tags=["remove-cell"]
 page.finish()

@@ -15,10 +15,23 @@
 # This is the MedMNIST experiment of *Multi-domain improves out-of-distribution and data-limited
 # scenarios for medical image analysis*: 11 organs in 3 views from Organ{A,C,S}MNIST, one
 # **specialised** model for each view against one **multi-domain** model for all three.
+
+# %% [markdown]
+# ## The method
 #
-# ```bash
-# papermill notebooks/medmnist_views.py result.ipynb --log-output -p preset paper -p dry_run true
-# ```
+# Classes and views form a grid. One **cell** is held out: a share of its training images, the
+# **OOD level**, is removed. A specialist trains on that cell's column, and the pooled model on all.
+#
+# | | axial | coronal | sagittal |
+# |---|---|---|---|
+# | kidney | ● | **held out** | ● |
+# | liver | ● | ● | ● |
+#
+# With $r_c$ the recall of cell $c$ on the untouched test set and $h$ the held-out cell,
+#
+# $$\text{OOD accuracy} = r_h, \qquad \text{ID accuracy} = \operatorname*{mean}_{c \ne h} r_c.$$
+#
+# Each cell is held out in turn, and the scores are averaged.
 
 # %% tags=["parameters", "hide-input"]
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
@@ -26,10 +39,11 @@ data = None  # a folder of Organ{A,C,S}MNIST files, or a table; None downloads t
 label_column = None
 domain_column = None
 patient_column = None
-models = None  # from multi-domain, specialized and specialized-upsampled
+models = None  # such as multi-domain, specialized, multi-domain-corrected
 ood_levels = None  # percentages of the held-out cell to remove
 sampling_percents = None  # percentages of the training data to use
 cells = None  # [[organ, view], ...] to hold out in turn, or all
+only_domains = None  # a list of the domains to keep
 seeds = None
 epochs = None
 image_size = None
@@ -47,30 +61,28 @@ slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
 dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
 from medlib.page import Page
-from medlib.report import curves, grids
+from medlib.report import curves, explorers, grids
 
 page = Page(studies.MedMNISTViews, globals())
 
 # %% [markdown]
 # ## The data (Figures 1b and 2c)
-#
-# A *cell* is one organ in one view.
 
 # %%
 page.dataset()
-page.show("figure_1b", grids.examples(page.study.manifest))
+page.examples("figure_1b")
 page.show("figure_2c", grids.counts(page.study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost
 #
-# The **sampling percentage** thins all cells. The **OOD level** then removes that share of one
-# held-out cell from training and validation. **OOD accuracy** is the recall of that cell on the
-# whole test set, and **ID accuracy** the mean recall of the others.
+# The **sampling percentage** thins all cells before one is held out. An *area under the curve* is a
+# score's average over those percentages.
 
 # %%
 page.plan()
@@ -89,6 +101,7 @@ page.train()
 page.result("figure_7", curves.auc_by_level)
 page.summary()
 page.result("held_out_recall", grids.held_out_recall)
+page.result("explorer", explorers.grid)
 
 # %% [markdown]
 # ## Does more data close the gap? (Figures 8 and B.1)
@@ -106,10 +119,18 @@ page.result("figure_b1", curves.accuracy_by_amount)
 # Views with few images have the most to gain. Here ID accuracy covers the other organs of the
 # held-out cell's view only.
 
-# %%
+# %% tags=["hide-output"]
 page.result("figure_b2", curves.auc_by_level, by_view=True)
 page.result("figure_b3", curves.differences, by_view=True)
 page.result("figure_b4", curves.accuracy_by_amount, by_view=True)
+
+# %% [markdown]
+# ## What it means
+#
+# In the book, the paper's claims are judged here by the recorded run.
+
+# %%
+page.verdicts()
 
 # %% [markdown]
 # ## Departures from the paper
@@ -118,6 +139,19 @@ page.result("figure_b4", curves.accuracy_by_amount, by_view=True)
 # - ID accuracy covers the same cells for both models. The authors' code averages a specialist over
 #   its own view only, which is `id_same_domain` in `scores.csv`.
 # - The area under a curve is divided by its span, so that 100 is perfect.
+
+# %% [markdown]
+# ## Run it at the paper's scale
+#
+# ```bash
+# papermill notebooks/medmnist_views.py result.ipynb --log-output \
+#   -p preset paper
+# ```
+#
+# Add `-p dry_run true` to see what it costs on your machine.
+
+# %%
+page.paper_cost()
 
 # %% tags=["remove-cell"]
 page.finish()

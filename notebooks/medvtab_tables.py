@@ -7,23 +7,31 @@
 # ---
 
 # %% [markdown]
-# # Seven ways to adapt a ViT
+# # Ways to adapt a ViT
 #
 # Fine-tuning a whole vision transformer means storing a whole transformer for each task. How much
 # is lost by freezing it, and training only a linear head, small adapters, or *prompts*: a few
 # learned tokens that join the image's patches?
 #
 # These are Tables 1 to 3 of *A Large-scale Medical Visual Task Adaptation Benchmark* (Med-VTAB).
+
+# %% [markdown]
+# ## The method
 #
-# ```bash
-# papermill notebooks/medvtab_tables.py result.ipynb --log-output -p data '[malaria, covid_ct]'
-# ```
+# A ViT passes an image's tokens $x$ through a stack of blocks $B_l$, and a linear head reads the
+# result. The methods differ in what else they train:
+#
+# | Family | Each block computes | Trains | Methods |
+# |---|---|---|---|
+# | Everything | $B_l(x)$ | all of $B_l$ | `full` |
+# | The top | $B_l(x)$ | a head, the last block or a CNN beside it | `linear`, `mlp3`, `partial1`, `sidetune` |
+# | Inside | $B_l(x)$ | its biases, or a low-rank update | `bias`, `lora` |
+# | Adapters | $h + U \sigma(D h)$ with $h = B_l(x)$ | small $D$ and $U$ | `adapter`, `moe`, `gmoe` |
+# | Prompts | $B_l([p_l, x])$ | the tokens $p_l$ | `vpt-shallow`, `vpt-deep`, `gapt`, `lspt` |
 
 # %% tags=["parameters", "hide-input"]
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
-data = (
-    None  # a dataset's folder, class folders or a table; a list of those; or a folder of datasets
-)
+data = None  # a dataset, a list of them, or a folder of published ones
 methods = None  # None is the seven of the paper's tables
 label_column = None  # a header, or a list of 0/1 columns
 domain_column = None
@@ -39,6 +47,7 @@ class_weights = None  # make rare classes weigh as much as common ones
 max_train_images = None
 max_validation_images = None
 max_test_images = None
+search_rates = None  # try both of each method's rates; off in quick
 seeds = None
 epochs = None
 image_size = None
@@ -55,11 +64,12 @@ slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
 dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
 from medlib.page import Page
-from medlib.report import benchmark_tables, comparisons, datasets
+from medlib.report import benchmark_tables, comparisons, datasets, explorers
 
 page = Page(studies.MedVTABTables, globals())
 
@@ -73,8 +83,8 @@ page.dataset()
 # The whole benchmark is larger (Table 10 and Figure 2). Give a folder of datasets as `data`, and
 # this page runs each one that it finds there.
 
-# %%
-page.show("table_10", datasets.overview([task.name for task in page.study.tasks]))
+# %% tags=["hide-output"]
+page.show("table_10", datasets.overview(page.study.dataset_facts()))
 page.show("figure_2", datasets.diversity())
 
 # %% [markdown]
@@ -98,7 +108,10 @@ page.train()
 
 # %%
 page.result("scores_by_method", comparisons.scores)
+page.result("explorer", explorers.methods)
 page.summary()
+
+# %% tags=["hide-output"]
 page.result("leads", benchmark_tables.leads, within=["task", "backbone"], over="linear")
 page.result("recall_by_class", benchmark_tables.recalls)
 
@@ -111,13 +124,46 @@ page.result("recall_by_class", benchmark_tables.recalls)
 # %%
 for number in 1, 2, 3:
     page.result(f"table_{number}", benchmark_tables.by_modality, number=number)
+
+# %% tags=["hide-output"]
+for number in 1, 2, 3:
     page.show(f"table_{number}_published", benchmark_tables.published(number))
+
+# %% [markdown]
+# ## Two backbones on six tasks
+#
+# Methods that train only the top of a ViT can cache the rest, which lets the book afford larger
+# backbones and more tasks for them.
+
+# %%
+page.beside("medvtab_tables-cached", comparisons.scores, benchmark_tables.by_model)
+
+# %% [markdown]
+# ## What it means
+#
+# In the book, the paper's claims are judged here by the recorded run.
+
+# %%
+page.verdicts()
 
 # %% [markdown]
 # ## Departures from the paper
 #
 # LSPT is a reconstruction. Linear heads train on four fixed views of each image, so that their
 # features can be cached. The book's page of departures lists what the paper leaves open.
+
+# %% [markdown]
+# ## Run it at the paper's scale
+#
+# ```bash
+# papermill notebooks/medvtab_tables.py result.ipynb --log-output \
+#   -p preset paper -p data my/datasets
+# ```
+#
+# Add `-p dry_run true` to see what it costs on your machine.
+
+# %%
+page.paper_cost()
 
 # %% tags=["remove-cell"]
 page.finish()

@@ -15,10 +15,16 @@
 #
 # These are Tables 7 to 9 of *A Large-scale Medical Visual Task Adaptation Benchmark*, which use
 # VPT-Deep on malaria cells. Any dataset with patients will do.
+
+# %% [markdown]
+# ## The method
 #
-# ```bash
-# papermill notebooks/patient_shift.py result.ipynb --log-output -p data malaria
-# ```
+# | | Train | Validate | Test |
+# |---|---|---|---|
+# | A seen patient's images | 55% | 20% | 25% |
+# | An unseen patient's images | | | all |
+#
+# No image is in two columns, so any gap between the two test scores is owed to the patient.
 
 # %% tags=["parameters", "hide-input"]
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
@@ -42,6 +48,7 @@ class_weights = None  # make rare classes weigh as much as common ones
 max_train_images = None
 max_validation_images = None
 max_test_images = None
+search_rates = None  # try both of each method's rates; off in quick
 seeds = None
 epochs = None
 image_size = None
@@ -58,6 +65,7 @@ slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
 dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
@@ -120,10 +128,31 @@ page.result("patients", comparisons.patients)
 page.result("leads", benchmark_tables.leads, within=["prompt_length", "images", "seen_patients"])
 
 # %% [markdown]
+# ## What it means
+#
+# In the book, the paper's claims are judged here by the recorded run.
+
+# %%
+page.verdicts()
+
+# %% [markdown]
 # ## Departures from the paper
 #
 # It speaks of 160 infected patients, but the dataset has 150. Ours are 160 of all 200, with
 # uninfected patients spread evenly through the order.
+
+# %% [markdown]
+# ## Run it at the paper's scale
+#
+# ```bash
+# papermill notebooks/patient_shift.py result.ipynb --log-output \
+#   -p preset paper -p data malaria
+# ```
+#
+# Add `-p dry_run true` to see what it costs on your machine.
+
+# %%
+page.paper_cost()
 
 # %% tags=["remove-cell"]
 page.finish()

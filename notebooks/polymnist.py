@@ -16,10 +16,16 @@
 #
 # This is the first experiment of *Multi-domain improves out-of-distribution and data-limited
 # scenarios for medical image analysis*.
+
+# %% [markdown]
+# ## The method
 #
-# ```bash
-# papermill notebooks/polymnist.py result.ipynb --log-output -p preset paper -p dry_run true
-# ```
+# Digits and modalities form a grid of **cells**, each filled with
+#
+# $$n_{\text{digit},\,\text{modality}} = n_\text{peak} \; w_\text{digit} \; w_\text{modality}$$
+#
+# images. One cell is then held out, wholly or in part. **OOD accuracy** is the recall of that cell,
+# and **ID accuracy** the mean recall of the others.
 
 # %% tags=["parameters", "hide-input"]
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
@@ -32,9 +38,10 @@ distributions = None  # names such as d5_m2_s3, and uniform
 peak_images_per_cell = None  # the fullest cell of an uneven distribution; the paper has 1,000
 sampling_percents = None  # for uniform: percentages of 1,000 images a cell
 test_images_per_cell = None  # the paper has 891
-models = None  # from multi-domain, specialized and specialized-upsampled
+models = None  # such as multi-domain, specialized, multi-domain-corrected
 ood_levels = None  # percentages of the held-out cell to remove
 cells = None  # [[digit, modality], ...] to hold out in turn, or all
+only_domains = None  # a list of the domains to keep
 seeds = None
 epochs = None
 image_size = None
@@ -52,11 +59,12 @@ slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
 dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
 from medlib.page import Page
-from medlib.report import curves, grids
+from medlib.report import curves, explorers, grids
 
 page = Page(studies.PolyMNIST, globals())
 study = page.study
@@ -69,7 +77,7 @@ study = page.study
 
 # %%
 page.dataset()
-page.show("figure_1a", grids.examples(study.manifest))
+page.examples("figure_1a")
 page.show("counts", grids.counts(study.manifest))
 
 # %% [markdown]
@@ -110,6 +118,7 @@ page.train()
 page.result("figure_3", curves.auc_by_level, series="uneven")
 page.summary()
 page.result("held_out_recall", grids.held_out_recall)
+page.result("explorer", explorers.grid)
 
 # %% [markdown]
 # ## Distribution by distribution (Figures 4 and 5)
@@ -130,11 +139,32 @@ page.result("figure_5", curves.accuracy_by_amount, series="uneven")
 page.result("figure_a2", curves.auc_by_level, series="uniform")
 
 # %% [markdown]
+# ## What it means
+#
+# In the book, the paper's claims are judged here by the recorded run.
+
+# %%
+page.verdicts()
+
+# %% [markdown]
 # ## Departures from the paper
 #
 # - Generated images use other photographs than the release, and keep each handwriting in one split.
 # - The `quick` and `laptop` presets have far fewer images. They train with batches of 128 at a rate
 #   of 0.001, since the paper's batches of 512 would leave them only a few steps.
+
+# %% [markdown]
+# ## Run it at the paper's scale
+#
+# ```bash
+# papermill notebooks/polymnist.py result.ipynb --log-output \
+#   -p preset paper
+# ```
+#
+# Add `-p dry_run true` to see what it costs on your machine.
+
+# %%
+page.paper_cost()
 
 # %% tags=["remove-cell"]
 page.finish()

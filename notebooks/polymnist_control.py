@@ -16,10 +16,13 @@
 # analysis* takes one modality of PolyMNIST and makes two artificial domains, digits 0 to 4 and
 # digits 5 to 9. The digits 0 and 5 become one class, 1 and 6 another, and so on. With every 7 held
 # out, the 2s are all that is left of their class.
+
+# %% [markdown]
+# ## The method
 #
-# ```bash
-# papermill notebooks/polymnist_control.py result.ipynb --log-output -p preset paper
-# ```
+# $$\text{class} = \text{digit} \bmod 5, \qquad \text{domain} = \lfloor \text{digit} / 5 \rfloor$$
+#
+# The two members of a class now share a label and nothing else.
 
 # %% tags=["parameters", "hide-input"]
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
@@ -33,6 +36,7 @@ test_images_per_cell = None  # the paper has 891
 models = None  # the control has the multi-domain model only
 ood_levels = None  # percentages of the held-out digit to remove
 cells = None  # [[digit, modality], ...] to hold out in turn, or all
+only_domains = None  # a list of the domains to keep
 seeds = None
 epochs = None
 image_size = None
@@ -50,6 +54,7 @@ slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
 dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
@@ -63,7 +68,7 @@ page = Page(studies.PolyMNISTControl, globals())
 
 # %%
 page.dataset()
-page.show("examples", grids.examples(page.study.manifest))
+page.examples("examples")
 page.show("counts", grids.counts(page.study.manifest))
 
 # %% [markdown]
@@ -90,11 +95,32 @@ page.result("figure_6", curves.recall_by_level)
 page.summary()
 
 # %% [markdown]
+# ## What it means
+#
+# In the book, the paper's claims are judged here by the recorded run.
+
+# %%
+page.verdicts()
+
+# %% [markdown]
 # ## Departures from the paper
 #
 # - The paper reports only the mean. The panel for each digit is ours.
 # - The `quick` and `laptop` presets hold each digit out in one modality rather than in all five,
 #   and train with batches of 128 at a rate of 0.001.
+
+# %% [markdown]
+# ## Run it at the paper's scale
+#
+# ```bash
+# papermill notebooks/polymnist_control.py result.ipynb --log-output \
+#   -p preset paper
+# ```
+#
+# Add `-p dry_run true` to see what it costs on your machine.
+
+# %%
+page.paper_cost()
 
 # %% tags=["remove-cell"]
 page.finish()

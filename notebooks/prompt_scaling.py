@@ -13,10 +13,16 @@
 # *A Large-scale Medical Visual Task Adaptation Benchmark* reports a scaling law: on every task,
 # each step up in their number raises the score. It also finds that it hardly matters whether the
 # ViT was pretrained on medical images.
+
+# %% [markdown]
+# ## The method
 #
-# ```bash
-# papermill notebooks/prompt_scaling.py result.ipynb --log-output -p data malaria
-# ```
+# Each frozen block $B_l$ attends to $k$ learned tokens $p_l$ beside the image's, and their outputs
+# are thrown away:
+#
+# $$[\,\_\,,\; x_l] = B_l([p_l,\; x_{l-1}]).$$
+#
+# Only $k$ changes from one row to the next.
 
 # %% tags=["parameters", "hide-input"]
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
@@ -37,6 +43,7 @@ class_weights = None  # make rare classes weigh as much as common ones
 max_train_images = None
 max_validation_images = None
 max_test_images = None
+search_rates = None  # try both of each method's rates; off in quick
 seeds = None
 epochs = None
 image_size = None
@@ -53,6 +60,7 @@ slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
 dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
@@ -101,9 +109,30 @@ page.result("leads_of_backbone", benchmark_tables.leads, within=["task", "prompt
 page.summary()
 
 # %% [markdown]
+# ## What it means
+#
+# In the book, the paper's claims are judged here by the recorded run.
+
+# %%
+page.verdicts()
+
+# %% [markdown]
 # ## Departures from the paper
 #
 # Its medical backbone is not a plain ViT, so the default is BiomedCLIP. Prompts have no dropout.
+
+# %% [markdown]
+# ## Run it at the paper's scale
+#
+# ```bash
+# papermill notebooks/prompt_scaling.py result.ipynb --log-output \
+#   -p preset paper -p data malaria
+# ```
+#
+# Add `-p dry_run true` to see what it costs on your machine.
+
+# %%
+page.paper_cost()
 
 # %% tags=["remove-cell"]
 page.finish()

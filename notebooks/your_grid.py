@@ -26,10 +26,11 @@ data = None  # a CSV table with path, label and domain; None is the built-in exa
 label_column = None
 domain_column = None
 patient_column = None
-models = None  # from multi-domain, specialized and specialized-upsampled
+models = None  # such as multi-domain, specialized, multi-domain-corrected
 ood_levels = None  # percentages of the held-out cell to remove
 sampling_percents = None  # percentages of the training data to use
 cells = None  # [[label, domain], ...] to hold out in turn, or all
+only_domains = None  # a list of the domains to keep
 seeds = None
 epochs = None
 image_size = None
@@ -47,11 +48,12 @@ slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
 dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
 from medlib.page import Page
-from medlib.report import curves, grids
+from medlib.report import answer, curves, explorers, grids
 
 page = Page(studies.YourGrid, globals())
 
@@ -62,7 +64,7 @@ page = Page(studies.YourGrid, globals())
 
 # %%
 page.dataset()
-page.show("examples", grids.examples(page.study.manifest))
+page.examples("examples")
 page.show("counts", grids.counts(page.study.manifest))
 
 # %% [markdown]
@@ -97,6 +99,7 @@ page.summary()
 
 # %%
 page.result("held_out_recall", grids.held_out_recall)
+page.result("explorer", explorers.grid)
 
 # %% [markdown]
 # ## How much does the amount of data matter?
@@ -123,11 +126,23 @@ page.result("accuracy_by_amount_by_domain", curves.accuracy_by_amount, by_view=T
 # ## Before you rely on this
 #
 # - Every model trains for the same number of epochs, so a specialist takes fewer optimiser steps.
-#   On small data, part of the multi-domain model's lead is simply more training.
+#   On small data, part of the multi-domain model's lead is simply more training. Add
+#   `specialized-matched` to `models` to see how much.
 # - The `quick` preset has one seed and few images. It shows a direction; use `laptop` or `paper`
 #   for a result to quote.
 # - Sampling is per cell, and the area under a curve is scaled so that 100 is perfect. The book's
 #   page of departures from the paper gives the reasons.
+
+# %% [markdown]
+# ## The answer
+#
+# Validation chooses the model to save. Where a cell will be scarce or missing in use, add
+# `multi-domain-corrected` to `models` and compare.
+
+# %%
+recommendation = page.study.recommendation
+page.result("answer", answer.answer, recommendation=recommendation)
+page.result("weakest_cells", answer.weakest_cells, recommendation=recommendation)
 
 # %% tags=["remove-cell"]
 page.finish()

@@ -37,6 +37,7 @@ class_weights = None  # make rare classes weigh as much as common ones
 max_train_images = None
 max_validation_images = None
 max_test_images = None
+search_rates = None  # try both of each method's rates; off in quick
 seeds = None
 epochs = None
 image_size = None
@@ -53,6 +54,7 @@ slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
 dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies

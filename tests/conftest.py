@@ -13,8 +13,8 @@ from medlib.data.pixels import PixelCache
 from medlib.models.checkpoints import find_vit
 from medlib.spec import Preprocessing
 from medlib.store import Store
-from medlib.studies import YourGrid, YourTask
-from tests.helpers import ROOT, write_table
+from medlib.studies import YourTask
+from tests.helpers import ROOT, AnyGrid, write_table
 
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -94,7 +94,7 @@ def miniature(tmp_path, tiny_resnet):
 @pytest.fixture
 def make_study(miniature, table):
     small = {"data": table, "sampling_percents": [100], "ood_levels": [0, 100]}
-    return lambda **changes: YourGrid(**miniature | small | changes)
+    return lambda **changes: AnyGrid(**miniature | small | changes)
 
 
 @pytest.fixture

@@ -15,12 +15,21 @@ from medlib.data.manifest import Manifest
 from medlib.data.pixels import INDEX, Pixels
 from medlib.spec import Preprocessing
 from medlib.store import Record
+from medlib.studies.grid import GridStudy
+from medlib.studies.parameters import GridParameters
 from medlib.train import loop
 from medlib.train.turns import finish
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[1]
 LABELS, DOMAINS = ("cyst", "mass", "normal"), ("axial", "coronal")
+
+
+class AnyGrid(GridStudy):
+    """`your_grid`, less the model that it ends by saving."""
+
+    name = "any_grid"
+    parameter_type = GridParameters
 
 
 def train(job):

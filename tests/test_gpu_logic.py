@@ -20,7 +20,7 @@ from tests.helpers import CPU, ROOT, train
 EVERY_OPTION = {
     "augmentation": Augmentation(),
     "shift_fraction": 0.1,
-    "correction": Correction(1, 0.1),
+    "correction": Correction(1, 0.1, 0.1),
     "group_dro": 0.1,
 }
 

@@ -11,6 +11,7 @@ import papermill
 import pytest
 
 from medlib import studies
+from medlib.predict import predict
 from tests.helpers import (
     ROOT,
     SMALL_ORGANS,
@@ -21,8 +22,6 @@ from tests.helpers import (
     write_organs,
     write_table,
 )
-
-STUDIES = [getattr(studies, name) for name in studies.__all__]
 
 
 @pytest.fixture
@@ -48,7 +47,7 @@ def figures(folder):
     return names
 
 
-@pytest.mark.parametrize("study", STUDIES)
+@pytest.mark.parametrize("study", studies.STUDIES.values())
 def test_a_notebook_offers_exactly_its_studys_parameters(study):
     offered = papermill.inspect_notebook(str(ROOT / "notebooks" / f"{study.name}.py"))
 
@@ -66,6 +65,8 @@ def test_your_grid_runs_on_awkward_labels_and_a_ragged_grid(run, tmp_path):
     assert "left" in text and "100%|" in text
     assert "<b>" not in markup
     assert len(figures(tmp_path / "out")) == 9
+    assert "Pool: use the multi-domain model" in (tmp_path / "out/answer.txt").read_text()
+    assert len(predict(tmp_path / "out/model", data.parent / "images")) == 66
     scores = pd.read_csv(tmp_path / "out/scores.csv")
     assert " ".join(scores) == (
         "model sampling_percent ood_level held_label held_domain seed "
@@ -140,6 +141,30 @@ def test_adaptation_notebooks(run, miniature_task, tiny_vits, tmp_path, name, dr
     assert "<b>" not in markup
     assert figures(tmp_path / "out") >= set(drawn.split())
     assert {path.stem for path in tmp_path.glob("out/*.tex")} >= set(tables.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "made"),
+    [
+        (
+            "beyond_shortcut",
+            {"models": ["multi-domain", "multi-domain-corrected", "group DRO"]},
+            "target",
+        ),
+        ("beyond_fair_specialists", {}, "remaining_gap"),
+        ("beyond_foundation", {"methods": ["linear", "gmoe"]}, "summary"),
+        ("beyond_checks", {}, "worth_of_leaks"),
+    ],
+)
+def test_beyond_notebooks(run, miniature_task, table, tmp_path, name, parameters, made):
+    if name != "beyond_checks":
+        parameters = parameters | {"sampling_percents": [100], "cells": [["cyst", "axial"]]}
+    if name == "beyond_foundation":
+        parameters |= miniature_task
+    status, text, _ = run(name, data=table, **parameters)
+
+    assert status == 0, text
+    assert len(pd.read_csv(tmp_path / f"out/{made}.csv"))
 
 
 def test_other_files_still_go_to_papermills_own_handler(tmp_path, monkeypatch):

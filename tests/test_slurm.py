@@ -15,9 +15,10 @@ import pandas as pd
 import pytest
 
 from medlib.errors import InputError
-from medlib.studies import YourGrid
+from medlib.studies import MedMNISTViews
 from medlib.sweep.slurm import pack
 
+pytestmark = pytest.mark.xdist_group("slurm")
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -98,7 +99,7 @@ def test_slurm_gives_the_local_scores_whatever_interrupts_it(cluster, settings, 
         return len(list(tmp_path.glob("store/runs/*/*.safetensors")))
 
     def start():
-        script = f"from medlib.studies import YourGrid\nYourGrid(**{settings!r}).run()"
+        script = f"from medlib.studies import MedMNISTViews\nMedMNISTViews(**{settings!r}).run()"
         return subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True)
 
     # The notebook is closed. Then one job is cancelled, and the other is told that its time is up.
@@ -124,20 +125,22 @@ def test_slurm_gives_the_local_scores_whatever_interrupts_it(cluster, settings, 
     assert set().union(*keys.values()) <= first
 
     on_slurm = pd.read_csv(tmp_path / "out/scores.csv")
-    local = YourGrid(**settings | {"slurm": None, "workers": 2, "store": tmp_path / "local"}).run()
+    local = MedMNISTViews(
+        **settings | {"slurm": None, "workers": 2, "store": tmp_path / "local"}
+    ).run()
     pd.testing.assert_frame_equal(on_slurm, local.scores, check_dtype=False)
 
 
 def test_failures_and_jobs_that_never_ran_are_reported(cluster, settings):
     one = settings | {"models": ["multi-domain"], "ood_levels": [0], "epochs": 1}
-    results = YourGrid(**one, learning_rates=[1e-3, 1e30]).run(allow_failures=True)
+    results = MedMNISTViews(**one, learning_rates=[1e-3, 1e30]).run(allow_failures=True)
     assert results.failures.error.str.startswith("diverged").tolist() == [True]
 
-    results = YourGrid(**one | {"slurm": {"setup": "exit 1"}}, seeds=[1, 42]).run(True)
+    results = MedMNISTViews(**one | {"slurm": {"setup": "exit 1"}}, seeds=[1, 42]).run(True)
     assert results.failures.error.str.contains("Slurm job ended early").tolist() == [True]
 
     with pytest.raises(InputError, match=r"(?i)slurm: .*invalid partition"):
-        YourGrid(**one | {"slurm": {"partition": "none"}}, seeds=[2]).run()
+        MedMNISTViews(**one | {"slurm": {"partition": "none"}}, seeds=[2]).run()
 
 
 def test_packs_hold_every_run_once_and_cost_about_the_same():

@@ -11,10 +11,12 @@ import pytest
 import timm
 
 from medlib.errors import InputError, RunError
-from medlib.studies import YourGrid
+from medlib.studies import MedMNISTViews
 from medlib.sweep import devices, pool
 from medlib.sweep.local import run_missing
 from tests.helpers import write_table
+
+pytestmark = pytest.mark.xdist_group("sweep")  # so that `undisturbed` is trained once
 
 
 @pytest.fixture(scope="module")
@@ -34,14 +36,14 @@ def settings(tmp_path_factory, tiny_resnet):
 @pytest.fixture(scope="module")
 def undisturbed(settings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
-    study = YourGrid(**settings, store=folder, out=folder, workers=2)
+    study = MedMNISTViews(**settings, store=folder, out=folder, workers=2)
     return study, study.run()
 
 
 def start(settings, folder, out):
     """A user's script, with no `__main__` guard."""
     parameters = settings | {"store": str(folder), "out": str(folder / out), "workers": 1}
-    script = f"from medlib.studies import YourGrid\nYourGrid(**{parameters!r}).run()"
+    script = f"from medlib.studies import MedMNISTViews\nMedMNISTViews(**{parameters!r}).run()"
     return subprocess.Popen([sys.executable, "-c", script])
 
 
@@ -79,7 +81,7 @@ def test_kill_loses_only_the_run_in_flight_and_orphans_nothing(settings, undistu
         process.kill()
     _, alive = psutil.wait_procs(workers, timeout=3)
     kept = len(wait_for_runs(tmp_path, 2))
-    results = YourGrid(**settings, store=tmp_path, out=tmp_path).run()
+    results = MedMNISTViews(**settings, store=tmp_path, out=tmp_path).run()
 
     assert workers
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
@@ -113,7 +115,7 @@ def kill_worker_midway(folder):
 def test_runs_that_share_a_worker_score_as_they_do_alone_even_if_it_dies(
     settings, undisturbed, tmp_path
 ):
-    study = YourGrid(**settings, store=tmp_path, out=tmp_path)
+    study = MedMNISTViews(**settings, store=tmp_path, out=tmp_path)
     kill_worker_midway(tmp_path)
     outcome = run_missing(study.runs.values(), study.store, ["cpu:0"] * 4)
 
@@ -125,7 +127,7 @@ def test_runs_that_share_a_worker_score_as_they_do_alone_even_if_it_dies(
 def test_a_dead_worker_costs_one_run_which_is_reported(settings, tmp_path):
     kill_worker_midway(tmp_path)
     with pytest.raises(RunError, match=r"(?s)1 of 15 trainings failed.*seed 42: died"):
-        YourGrid(**settings, store=tmp_path, out=tmp_path, workers=1).run()
+        MedMNISTViews(**settings, store=tmp_path, out=tmp_path, workers=1).run()
 
     assert len(wait_for_runs(tmp_path, 1)) == 14
     assert pd.read_csv(tmp_path / "runs.csv").error.notna().sum() == 1

@@ -32,7 +32,7 @@ class Contender:
     changes: Mapping[str, Any] = field(default_factory=dict)
 
 
-CORRECTION = Correction(1, 0.01)
+CORRECTION = Correction(strength=1.0, smoothing=0.0, anchor=0.01)
 MODELS = {
     POOLED: Contender(),
     SPECIALIZED: Contender(pooled=False),

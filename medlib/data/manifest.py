@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from medlib.data.pixels import VIEW_NAMES, PixelCache, Pixels
+from medlib.data.pixels import INDEX, VIEW_NAMES, PixelCache, Pixels
 from medlib.data.volumes import DEFAULT_SLICES, evenly
 from medlib.errors import InputError, plural, suggest
+from medlib.spec import Preprocessing
 
 SPLITS = ("train", "validation", "test")
 # Several labels are joined by one sign, and an uncertain one starts with the other.
@@ -106,6 +107,21 @@ class Manifest:
             notes=manifest.notes + (note,) * bool(counts),
             unreadable={paths[source]: why for source, why in pixels.problems.items()},
         )
+
+    @classmethod
+    def of_counts(
+        cls, name: str, labels: Sequence[str], domains: Sequence[str], counts: dict[str, list]
+    ) -> "Manifest":
+        """With no images behind it: only how many each split has (labels, domains)."""
+        cells = pd.MultiIndex.from_product(
+            [counts, labels, domains], names=["split", "label", "domain"]
+        )
+        rows = cells.repeat(np.ravel(list(counts.values()))).to_frame(index=False)
+        index = np.zeros(len(rows), INDEX)
+        index["source"] = range(len(rows))
+        manifest = cls.of(name, rows, Pixels(Path(), index, Preprocessing(), {}))
+        kinds = {"label": pd.CategoricalDtype(labels), "domain": pd.CategoricalDtype(domains)}
+        return manifest.with_rows(manifest.rows.astype(kinds))
 
     @property
     def pixels(self) -> Path:

@@ -1,5 +1,7 @@
 """Any timm network with all its weights trained, as in the multi-domain paper."""
 
+from typing import Any
+
 import timm
 import torch
 from torch import Tensor, nn
@@ -22,7 +24,10 @@ class Stock(Classifier, Pretrained):
         return self.network(images.expand(-1, 3, -1, -1))
 
     def sizes(self) -> dict[str, int]:
-        return {"trainable": self.trainable_params}
+        network: Any = self.network
+        head = sum(weight.numel() for weight in network.get_classifier().parameters())
+        sizes = {"trainable": self.trainable_params, "backbone": self.trainable_params - head}
+        return sizes | {"head": head, "width": network.num_features}
 
 
 class TunedResNet(Stock):

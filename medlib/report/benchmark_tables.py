@@ -5,7 +5,6 @@ from importlib.resources import files
 import numpy as np
 import pandas as pd
 
-from medlib.data.tasks import Task
 from medlib.report.results import Table, seed_notes, with_interval, with_spread
 from medlib.report.task_results import TaskResults
 
@@ -25,7 +24,7 @@ def published(number: int) -> Table:
 
 def by_modality(results: TaskResults, number: int) -> Table | None:
     """Tables 1 to 3."""
-    tasks = {entry.task.name for entry in results.entries if _table_number(entry.task) == number}
+    tasks = {task for task, kind in results.kinds.items() if _table_number(task, kind) == number}
     means = results.means[results.means.task.isin(tasks)]
     what = f"methods on {MODALITY_TABLES[number]}"
     return _scores(results, means, ["backbone", "method"], "task", what) if tasks else None
@@ -139,10 +138,7 @@ def _published_values() -> pd.DataFrame:
     return cells.explode(["column", "text"])
 
 
-def _table_number(task: Task) -> int:
+def _table_number(task: str, kind: str) -> int:
     values = _published_values()
-    if len(listed := values.table[(values.column == task.name) & (values.table <= 3)]):
-        return int(listed.iloc[0])
-    if task.manifest.modality == "X-ray" or task.metric == "auroc":
-        return 2
-    return 1 if np.load(task.manifest.pixels, mmap_mode="r").shape[-1] == 3 else 3
+    listed = values.table[(values.column == task) & (values.table <= 3)]
+    return int(listed.iloc[0]) if len(listed) else {"colour": 1, "X-ray": 2, "grey": 3}[kind]

@@ -13,9 +13,9 @@ from medlib.report.task_results import TaskResults
 
 
 @styled
-def scores(results: TaskResults) -> Plot:
-    """A panel for each task, and a line for each model."""
-    means = results.means
+def scores(results: TaskResults, task: str | None = None) -> Plot:
+    """A panel for each task, or for the one named, and a line for each model."""
+    means = results.means[results.means.task == task] if task else results.means
     axes = [axis for axis in results.axes[::-1] if axis != "task"] or ["method"]
     means = means.assign(name=means[axes].astype(str).agg(", ".join, axis=1))
     height = 0.5 + 0.22 * means.name.nunique()
@@ -65,24 +65,15 @@ def patients(results: TaskResults) -> Plot:
 
 
 @styled
-def gates(results: TaskResults) -> Plot | None:
-    """How each GMoE model shares its features between the experts."""
-    rows = pd.DataFrame(
-        {
-            "model": f"{o.entry.task.name}: {o.entry.columns['backbone']}",
-            "gates": np.array(o.record.diagnostics["gates"]),
-        }
-        for outcomes in results.outcomes
-        for o in outcomes
-        if "gates" in o.record.diagnostics
-    )
-    if rows.empty:
+def gates(results: TaskResults, model: str | None = None) -> Plot | None:
+    """How each GMoE model, or the one named, shares its features between the experts."""
+    rows = results.gates.assign(model=gated_models(results))
+    if (rows := rows[rows.model == model] if model else rows).empty:
         return None
-    count = rows.model.nunique()
-    per_block = len(rows.gates[0]) > 1
+    count, per_block = rows.model.nunique(), rows.gate.max() > 1
     figure, axes = panels(results.title, count, 1, 2.2 if per_block else 1.5, sharex=True)
-    for axis, (name, seeds) in zip(axes.flat, rows.groupby("model", sort=False), strict=True):
-        shares = np.concatenate(seeds.gates.tolist(), axis=1)
+    for axis, (name, own) in zip(axes.flat, rows.groupby("model", sort=False), strict=True):
+        shares = np.stack([values for _, values in own.groupby("gate").share])
         if per_block:
             names = [*map(str, range(1, len(shares))), "output"]
             axis.boxplot(shares.T, tick_labels=names, whis=(0, 100))
@@ -97,6 +88,10 @@ def gates(results: TaskResults) -> Plot | None:
         "Learned gates, over features and seeds, averaged over the test images. Every gate starts "
         "at the dashed line, an even share.",
     )
+
+
+def gated_models(results: TaskResults) -> pd.Series:
+    return results.gates.task.astype(str) + ": " + results.gates.backbone.astype(str)
 
 
 @styled

@@ -12,14 +12,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from medlib.report.grid_results import GridResults
+from medlib.report.grid_results import GridResults, lead_names
 from medlib.report.grid_scores import ALL_CELLS
 from medlib.report.style import (
     CHANCE,
     GUIDE,
-    MODEL_STYLES,
     Plot,
     level_style,
+    model_style,
     panels,
     short,
     styled,
@@ -58,16 +58,16 @@ def differences(
     table = _part(results, results.differences, series, by_view)
     if table.empty:
         return None
-    table = table.assign(model="over " + table.model)
+    table = table.assign(model=lead_names(table))
     figure, cells = _facets(results, table, ["view", "model"], by_view)
     for axis, rows in cells:
         _level_lines(axis, rows, band=True)
         axis.axhline(0, **GUIDE)
-    _finish(figure, _x_label(results, table), "Lead of multi-domain (points)", "OOD level")
+    _finish(figure, _x_label(results, table), "Lead (points)", "OOD level")
     return Plot(
         figure,
-        f"The multi-domain model's accuracy minus the specialists'{_where(by_view)}. Above the "
-        "dashed line, pooling helps. Bands are paired 95% intervals.",
+        f"The lead of the multi-domain model, or of the one named first{_where(by_view)}. Above "
+        "the dashed line it is ahead. Bands are paired 95% intervals.",
     )
 
 
@@ -109,19 +109,26 @@ def recall_by_level(results: GridResults) -> Plot:
     """Figure 6: held-out recall overall, and beside it for each view at the highest level."""
     table = results.auc[results.auc.metric == "ood_accuracy"]
     level = table.ood_level.max()
-    figure, [[overall, each]] = panels(results.title, 1, 2, 2.7, sharey=True)
+    figure, [[overall, each, cost]] = panels(results.title, 1, 3, 2.7, sharey=True)
+    _model_lines(
+        cost, results.auc.query("view == @ALL_CELLS and metric == 'id_same_domain'"), "ood_level"
+    )
     _model_lines(overall, table[table.view == ALL_CELLS], "ood_level")
     for model, rows in table.query("view != @ALL_CELLS and ood_level == @level").groupby("model"):
         places = np.arange(len(rows))
-        each.plot(places, 100 * rows["mean"], linestyle="", **MODEL_STYLES[model])
-        each.vlines(places, 100 * rows.low, 100 * rows.high, color=MODEL_STYLES[model]["color"])
+        each.plot(places, 100 * rows["mean"], linestyle="", **model_style(model))
+        each.vlines(places, 100 * rows.low, 100 * rows.high, color=model_style(model)["color"])
         each.set_xticks(places, map(short, rows.view))
-    for axis in overall, each:
+    for axis in overall, each, cost:
         _chance(axis, results)
-    _finish(figure, LEVEL_LABEL, "Recall of the held-out cell (%)")
-    overall.set_title("Mean over held-out cells")
+    _finish(figure, "OOD level (%)", "Recall (%)")
+    overall.set_title("Held-out cells")
+    cost.set_title("Their domains' other classes")
     each.set(title=f"Each label at level {level:g}", xlabel="Held-out label")
-    return Plot(figure, "Held-out recall, with 95% intervals. The dotted line is chance.")
+    return Plot(
+        figure,
+        "Held-out recall and its cost, with 95% intervals. The dotted line is chance.",
+    )
 
 
 def _part(
@@ -144,7 +151,7 @@ def _facets(
     def cells() -> Iterator[tuple[Axes, pd.DataFrame]]:
         for row, (names, rows) in zip(axes, groups, strict=True):
             for axis, (metric, title) in zip(row, metrics.items(), strict=True):
-                axis.set_title(", ".join([title, *(short(n, 28) for n in names if n != ALL_CELLS)]))
+                axis.set_title(", ".join([title, *(short(n, 44) for n in names if n != ALL_CELLS)]))
                 yield axis, rows[rows.metric == metric]
 
     return figure, cells()
@@ -152,7 +159,7 @@ def _facets(
 
 def _model_lines(axis: Axes, table: pd.DataFrame, x: str) -> None:
     for model, rows in table.groupby("model", sort=False):
-        _line(axis, rows, x, True, label=model, **MODEL_STYLES[model])
+        _line(axis, rows, x, True, label=model, **model_style(model))
 
 
 def _level_lines(axis: Axes, table: pd.DataFrame, band: bool) -> None:
@@ -189,7 +196,11 @@ def _finish(figure: Figure, x_label: str, y_label: str, legend_title: str | None
     figure.supylabel(y_label, size=9)
     handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(
-        handles, labels, title=legend_title, loc="outside lower center", ncols=len(labels)
+        handles,
+        labels,
+        title=legend_title,
+        loc="outside lower center",
+        ncols=7 if legend_title else 3,
     )
 
 

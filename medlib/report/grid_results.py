@@ -18,8 +18,9 @@ from medlib.report.results import Results, Table, seed_notes, with_interval, wit
 class GridResults(Results):
     """Scores run from 0 to 1. A difference is `leader`'s score minus `model`'s.
 
-    The four tables of averages give `mean`, its `sd` over seeds and its 95% interval from `low`
+    The five tables of averages give `mean`, its `sd` over seeds and its 95% interval from `low`
     to `high`. `gaps` has the rows of `scores` that they leave out or that blank them, and why.
+    `auc_changes` is each level's area minus the lowest level's.
     """
 
     class_count: int
@@ -29,6 +30,8 @@ class GridResults(Results):
     differences: pd.DataFrame
     auc: pd.DataFrame
     auc_differences: pd.DataFrame
+    auc_changes: pd.DataFrame
+    cells: pd.DataFrame
 
     def caveats(self) -> list[Table]:
         caption = "These trials are in no average. gaps.csv lists each of them."
@@ -97,15 +100,22 @@ def summarise(title: str, design: Design, scores: GridScores, runs: pd.DataFrame
 
     points = _crossed([series, levels, views_and_metrics])
     points["points"] = included.sum(axis=1).ravel()
+    under_curves = [_areas(areas, array) for array in arrays]
+    accuracy, differences = tables(amounts, arrays)
+    auc, auc_differences = (table.merge(points) for table in tables(series, under_curves))
     return GridResults(
         title,
         runs,
-        scores.rows.drop(columns="gap"),
+        scores.rows.drop(columns="gap").round(7),
         len(design.manifest.classes),
         {amount.series: amount.x_label for amount in design.amounts},
         scores.rows[scores.rows.gap != ""],
-        *tables(amounts, arrays),
-        *(t.merge(points) for t in tables(series, [_areas(areas, array) for array in arrays])),
+        accuracy,
+        differences,
+        auc,
+        auc_differences,
+        tables(series, [array - array[:, :1] for array in under_curves])[0],
+        scores.cells,
     )
 
 

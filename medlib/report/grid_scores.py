@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from medlib.data.grid import Amount, Plan
+from medlib.data.grid import Amount, Design, Plan
+from medlib.data.selection import percent_of
 from medlib.report import bootstrap
 from medlib.spec import Rows
 from medlib.store import Record, Store, best_on_validation
@@ -35,6 +36,7 @@ class GridScores:
     The arrays are (amounts, levels, models, views, metrics, last). The last axis holds the mean
     over held cells for each seed, or over cells and seeds for each bootstrap weighting. `defined`
     is (amounts, levels, views, metrics), and false where there was nothing that could be scored.
+    `cells` has each cell's own recall: at level 0, and at the levels where it is the held cell.
     """
 
     rows: pd.DataFrame
@@ -42,6 +44,7 @@ class GridScores:
     by_seed: np.ndarray
     draws: np.ndarray
     defined: np.ndarray
+    cells: pd.DataFrame
 
 
 def score_grid(plan: Plan, store: Store, records: dict[str, Record]) -> GridScores:
@@ -59,14 +62,29 @@ def score_grid(plan: Plan, store: Store, records: dict[str, Record]) -> GridScor
     by_seed, draws = np.zeros((*shape, len(design.seeds))), np.zeros((*shape, len(seed_weights)))
     defined = np.zeros((*shape[:2], *shape[3:]), bool)
     rows: list[dict] = []
+    recalls = np.zeros((*shape[:3], np.prod(design.manifest.shape)))
     for (a, amount), (s, seed), (o, level) in itertools.product(
         enumerate(design.amounts), enumerate(design.seeds), enumerate(design.ood_levels)
     ):
-        block_rows, means, defined[a, o] = scorer.score(amount, level, seed)
+        block_rows, means, defined[a, o], own = scorer.score(amount, level, seed)
+        recalls[a, o] += own / len(design.seeds)
         rows += block_rows
         by_seed[a, o, ..., s] = means[..., 0]
         draws[a, o] += means * seed_weights[:, s]
-    return GridScores(pd.DataFrame(rows), scorer.views, by_seed, draws, defined)
+    cells = _cell_table(design, recalls, scorer.sizes)
+    return GridScores(pd.DataFrame(rows), scorer.views, by_seed, draws, defined, cells)
+
+
+def _cell_table(design: Design, recalls: np.ndarray, test_sizes: np.ndarray) -> pd.DataFrame:
+    manifest, rows = design.manifest, []
+    for a, o, m, cell in np.argwhere(~np.isnan(recalls)):
+        amount, level = design.amounts[a], design.ood_levels[o]
+        images = min(amount.train.flat[cell], manifest.counts["train"].flat[cell])
+        place = amount.series, amount.x, level, list(design.models)[m], *manifest.cell_names(cell)
+        sizes = images - percent_of(images, level), test_sizes[cell]
+        rows.append((*place, *sizes, recalls[a, o, m, cell].round(5)))
+    names = "series x ood_level model label domain train_images test_images recall"
+    return pd.DataFrame(rows, columns=names.split())
 
 
 class _Scorer:
@@ -106,8 +124,10 @@ class _Scorer:
 
     def score(
         self, amount: Amount, level: float, seed: int
-    ) -> tuple[list[dict], np.ndarray, np.ndarray]:
-        """Rows of `scores.csv`, means (m, v, k, 1 + resamples), and which (v, k) have any cell."""
+    ) -> tuple[list[dict], np.ndarray, np.ndarray, np.ndarray]:
+        """Rows of `scores.csv`, means (m, v, k, 1 + resamples), which (v, k) have any cell, and
+        each cell's own recall (m, c).
+        """
         hits, covered, failed = self._gather(amount, level, seed)
         recalls = np.stack([hits[..., span].sum(axis=-1) for span in self.spans], axis=-1)
         recalls = recalls / np.maximum(self.sizes, 1)
@@ -135,7 +155,11 @@ class _Scorer:
             for h, cell in enumerate(self.held)
         ]
         counted = self.in_view[:, None] & weights.any(axis=2)
-        return rows, self._means(hits, weights, counted, failed), np.asarray(counted.any(axis=2))
+        known = _blank(recalls, ~covered | failed)
+        if level:
+            known = _blank(known, ~self.metric_cells[0])
+        means = self._means(hits, weights, counted, failed)
+        return rows, means, np.asarray(counted.any(axis=2)), np.fmax.reduce(known, axis=1)
 
     def _gather(
         self, amount: Amount, level: float, seed: int

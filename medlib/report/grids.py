@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 
 from medlib.data.grid import Amount, Design
@@ -131,28 +132,41 @@ def examples(manifest: Manifest) -> Plot:
     )
 
 
+def amounts_of(results: GridResults) -> dict[str, dict]:
+    """The first series' amounts of data by name, each as its columns in `scores`."""
+    first = results.accuracy[results.accuracy.series == results.accuracy.series.iloc[0]]
+    columns = first.columns.intersection(["method", "distribution", "sampling_percent"])
+    return {
+        ", ".join(value if isinstance(value, str) else f"{value:g}%" for value in row.values()): row
+        for row in first[columns].drop_duplicates().to_dict("records")
+    }
+
+
 @styled
-def held_out_recall(results: GridResults) -> Plot:
-    """Which cells survive being held out, at the highest level and the most data."""
-    scores = results.scores
-    accuracy = results.accuracy
-    last = accuracy[accuracy.series == accuracy.series.iloc[0]].iloc[-1]
-    for axis_name in scores.columns.intersection(["distribution", "sampling_percent"]):
-        scores = scores[scores[axis_name] == last[axis_name]]
-    level = scores.ood_level.max()
-    by_cell = scores[scores.ood_level == level].groupby(["model", "held_label", "held_domain"])
-    recall = by_cell.ood_accuracy.agg(lambda seeds: 100 * seeds.mean(skipna=False))
-    models = scores.model.unique()
-    height = 0.7 + 0.26 * scores.held_label.nunique()
-    figure, axes = panels(results.title, 1, len(models), height, sharey=True)
-    for axis, model in zip(axes.flat, models, strict=True):
-        grid = recall[model].unstack()
-        heat_map(axis, grid.to_numpy(), grid.index, grid.columns, 100)
-        axis.set_title(model)
+def held_out_recall(
+    results: GridResults, amount: dict | None = None, level: float | None = None
+) -> Plot:
+    """Which cells survive being held out: by default with the most data, at the highest level."""
+    amount = amount or list(amounts_of(results).values())[-1]
+    level = results.scores.ood_level.max() if level is None else level
+    scores = results.scores.merge(pd.DataFrame([amount | {"ood_level": level}]))
+    metrics = {"ood_accuracy": "the cell", "id_same_domain": "its domain's other classes"}
+    by_cell = scores.groupby(["model", "held_label", "held_domain"])[list(metrics)]
+    recalls, models = 100 * by_cell.mean(skipna=False), scores.model.unique()
+    height = 0.65 + 0.2 * scores.held_label.nunique()
+    figure, axes = panels(results.title, len(models), 2, height, sharey=True, sharex=True)
+    for row, model in zip(axes, models, strict=True):
+        for axis, (metric, title) in zip(row, metrics.items(), strict=True):
+            grid = recalls.loc[model, metric].unstack()
+            heat_map(axis, grid.to_numpy(), grid.index, grid.columns, 100)
+            axis.set_title(f"{model}: {title}", size=9)
+    figure.supxlabel("Held-out domain", size=9)
+    figure.supylabel("Held-out class", size=9)
     return Plot(
         figure,
-        f"Recall (%) of each cell when {level:g}% of its images are held out, with the most "
-        "training data, as the mean over seeds. A blank cell was not held out or has no score.",
+        f"Recall (%) when {level:g}% of one cell's images are held out: of that cell on the left, "
+        "and of its domain's other classes on the right. A blank cell was not held out or has no "
+        "score.",
     )
 
 

@@ -1,7 +1,9 @@
 """What the results of every study have."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,6 +28,20 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Notes:
+    """A sentence, and a list under it."""
+
+    headline: str
+    lines: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return "\n- ".join([self.headline, *self.lines])
+
+    def save(self, folder: Path, name: str) -> None:
+        (folder / f"{name}.txt").write_text(f"{self}\n", encoding="utf-8")
+
+
+@dataclass(frozen=True)
 class Results:
     """`title` names the data and the scale. `runs` and `scores` are the files of those names."""
 
@@ -47,6 +63,11 @@ class Results:
 
     def tables(self) -> dict[str, pd.DataFrame]:
         return {name: t for name, t in vars(self).items() if isinstance(t, pd.DataFrame)}
+
+    def facts(self) -> dict[str, Any]:
+        """With `tables`, all that it takes to draw these results again."""
+        kept = {item.name for item in fields(self) if item.compare} - set(self.tables())
+        return {name: getattr(self, name) for name in sorted(kept)}
 
     def caveats(self) -> list[Table]:
         """What a reader must see before any result."""

@@ -13,13 +13,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from medlib.data.grid import POOLED, SPECIALIZED, UPSAMPLED
+from medlib.data.grid import CORRECTED, MATCHED, POOLED, SPECIALIZED, UPSAMPLED
 
 # Okabe and Ito's colour-blind-safe palette, in the paper's order of red, blue and green.
 MODEL_STYLES: dict[str, dict[str, Any]] = {
     POOLED: {"color": "#D55E00", "marker": "o"},
     SPECIALIZED: {"color": "#0072B2", "marker": "s"},
     UPSAMPLED: {"color": "#009E73", "marker": "^"},
+    MATCHED: {"color": "#56B4E9", "marker": "v"},
+    CORRECTED: {"color": "#CC79A7", "marker": "D"},
 }
 SERIES_COLOURS = "#0072B2", "#D55E00", "#009E73"
 GUIDE: dict[str, Any] = {"color": "0.25", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
@@ -43,10 +45,10 @@ class Plot:
     figure: Figure
     caption: str
 
-    def png(self) -> bytes:
+    def png(self, dpi: int = DPI) -> bytes:
         buffer = io.BytesIO()
         with matplotlib.rc_context(STYLE):
-            self.figure.savefig(buffer, format="png", dpi=DPI)
+            self.figure.savefig(buffer, format="png", dpi=dpi)
         return buffer.getvalue()
 
     def save(self, folder: Path, name: str) -> None:
@@ -88,6 +90,11 @@ def picture(axis: Axes, image: np.ndarray) -> None:
     axis.imshow(np.broadcast_to(image, (*image.shape[:2], 3)))
     axis.set(xticks=[], yticks=[])
     axis.spines[:].set_visible(False)
+
+
+def model_style(model: str) -> dict[str, Any]:
+    """Grey for a variant that only one study has."""
+    return MODEL_STYLES.get(model, {"color": "0.4", "marker": "o"})
 
 
 def level_style(level: float) -> dict[str, Any]:

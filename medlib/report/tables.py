@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TextIO
 
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 
 from medlib.spec import Run
 from medlib.store import Record
@@ -58,6 +59,17 @@ def write_csv(table: pd.DataFrame, path: Path | TextIO) -> None:
     text = table.set_axis(range(len(headers)), axis=1)
     text = text.astype(dict.fromkeys(text.select_dtypes("category"), str))
     text.replace(formula, r"'\1", regex=True).to_csv(path, index=False, header=headers)
+
+
+def text_columns(table: pd.DataFrame) -> list[str]:
+    return [name for name, column in table.items() if not is_numeric_dtype(column.infer_objects())]
+
+
+def read_csv(path: Path, text: list[str]) -> pd.DataFrame:
+    """Undoes `write_csv`. A label such as 007 or NA stays text."""
+    table = pd.read_csv(path, dtype=dict.fromkeys(text, str), keep_default_na=False, na_values=[""])
+    table[text] = table[text].fillna("").replace(r"^'(?=[=+\-@\t\r])", "", regex=True)
+    return table
 
 
 def write_latex(table: pd.DataFrame, path: Path) -> None:

@@ -1,7 +1,7 @@
 """The scores of an adaptation study, with paired intervals."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
@@ -41,20 +41,24 @@ class Outcome:
 class TaskResults(Results):
     """`means` and `recalls` average over seeds, with 95% intervals from `low` to `high`.
 
-    Row i of `means` is the entry of `outcomes[i]`, which is empty if a seed failed, and `draws[i]`
-    is its score under each bootstrap weighting.
+    Row i of `means` is the entry of `outcomes[i]`, which is empty if a seed failed, and row i of
+    `draws` is its score under each bootstrap weighting. `columns` name an entry, and `kinds` say
+    what images each task has. A recording has no `entries` and no `outcomes`.
     """
 
     means: pd.DataFrame
     recalls: pd.DataFrame
-    entries: Sequence[Entry]
-    outcomes: Sequence[Sequence[Outcome]]
-    draws: np.ndarray
+    draws: pd.DataFrame
+    gates: pd.DataFrame
+    columns: list[str]
+    kinds: dict[str, str]
+    entries: Sequence[Entry] = field(default=(), compare=False)
+    outcomes: Sequence[Sequence[Outcome]] = field(default=(), compare=False)
 
     @property
     def axes(self) -> list[str]:
         """The columns that it takes to tell the rows apart."""
-        axes = [a for a in ("task", *self.entries[0].columns) if self.means[a].nunique() > 1]
+        axes = [a for a in ("task", *self.columns) if self.means[a].nunique() > 1]
         others = [axis for axis in axes if axis != "backbone"]
         if "method" in others and not self.means.duplicated(others).any():
             return others
@@ -67,7 +71,8 @@ class TaskResults(Results):
         against = pd.Series(0, self.means.index)
         for _, group in self.means.groupby(list(within), sort=False):
             against[group.index] = reference(group)
-        leads = self.draws - self.draws[against]
+        draws = self.draws.to_numpy(float)
+        leads = draws - draws[against]
         leads[against == against.index] = np.nan
         low, high = bootstrap.interval(leads)
         return self.means.assign(lead=leads[:, 0], lead_low=low, lead_high=high, reference=against)
@@ -145,7 +150,30 @@ def summarise(
         outcomes.append(finished if len(finished) == len(entry.runs) else [])
         draws.append(mixed[0])
     tables = pd.concat(scores, ignore_index=True), pd.DataFrame(means), pd.DataFrame(recalls)
-    return TaskResults(title, runs, *tables, entries, outcomes, np.array(draws))
+    resampled = pd.DataFrame(np.round(draws, 5)).add_prefix("draw_")
+    kinds = {entry.task.name: _kind(entry.task) for entry in entries}
+    columns, gates = list(entries[0].columns), _gates(outcomes)
+    return TaskResults(title, runs, *tables, resampled, gates, columns, kinds, entries, outcomes)
+
+
+def _gates(outcomes: Sequence[Sequence[Outcome]]) -> pd.DataFrame:
+    """A row for each feature of each gate. The output's gate has the highest number."""
+    return pd.DataFrame(
+        [
+            (o.entry.task.name, o.entry.columns["backbone"], o.run.seed, gate, round(share, 5))
+            for of_entry in outcomes
+            for o in of_entry
+            for gate, shares in enumerate(o.record.diagnostics.get("gates", []), 1)
+            for share in shares
+        ],
+        columns=["task", "backbone", "seed", "gate", "share"],
+    )
+
+
+def _kind(task: Task) -> str:
+    if task.manifest.modality == "X-ray" or task.metric == "auroc":
+        return "X-ray"
+    return "colour" if np.load(task.manifest.pixels, mmap_mode="r").shape[-1] == 3 else "grey"
 
 
 def total_params(sizes: dict[str, int], tasks: int, classes: int) -> float:

@@ -1,6 +1,5 @@
 """Pooled against specialised models on a class × domain grid."""
 
-from abc import abstractmethod
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import pandas as pd
 
+from medlib.data import polymnist
 from medlib.data.grid import (
     MODELS,
     POOLED,
@@ -26,13 +26,14 @@ from medlib.data.sources import Source, open_dataset
 from medlib.data.table import Columns
 from medlib.errors import InputError, RunError, listing, plural, suggest
 from medlib.models.backbones import find_backbone
+from medlib.report.answer import finalists
 from medlib.report.grid_results import GridResults, summarise
 from medlib.report.grid_scores import score_grid
-from medlib.spec import ModelSpec, Recipe, Run
+from medlib.spec import ModelSpec, Recipe, Run, settings
 from medlib.store import Record, best_on_validation
 from medlib.studies.parameters import GridParameters
 from medlib.studies.study import Study
-from medlib.sweep.local import export_model
+from medlib.sweep.local import export_models
 
 PAPER_SEEDS = [42, 73, 666, 777, 1009]
 PAPER_LEVELS = [0, 25, 50, 75, 85, 95, 100]
@@ -40,7 +41,6 @@ PAPER_PERCENTS = [5, 10, 25, 35, 50, 75, 100]
 
 # The smaller presets sample at the last few of these percentages that keep training sets small,
 SCALED_PERCENTS, MOST_SCALED_IMAGES = (1, 2, 5, 10, 25, 50, 100), 1500
-SCALED_PERCENT_COUNTS = {"quick": 2, "laptop": 3}
 # and on a large grid they hold out only a few cells.
 LARGEST_WHOLE_GRID = 12
 
@@ -66,24 +66,31 @@ def grid_presets(**changes: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return presets
 
 
+def resnet_step_bytes(run: Run) -> float:
+    """As measured for ResNet-18."""
+    return 650 * run.recipe.batch_size * run.recipe.preprocessing.input_size**2
+
+
 class GridStudy(Study[Checked, GridResults]):
+    results_type = GridResults
     recipe: ClassVar[Recipe] = Recipe()
     presets = grid_presets()
     scaled_cell_counts: ClassVar[dict[str, int]] = {"quick": 3, "laptop": 10}
+    scaled_percent_counts: ClassVar[dict[str, int]] = {"quick": 2, "laptop": 3}
     paper_dataset: ClassVar[str] = ""
     # What a table may call its label and domain columns without saying so.
     usual_headers: ClassVar[tuple[str, str]] = "label", "domain"
 
-    @abstractmethod
     def own_dataset(self, cache: PixelCache) -> Manifest:
         """The study's dataset when no `data` is given."""
+        return polymnist.built_in(cache)
 
     def source(self) -> Source:
         chosen = self.parameters
         columns = Columns(
             chosen.label_column, chosen.domain_column, chosen.patient_column, self.usual_headers
         )
-        return Source(chosen.data, columns)
+        return Source(chosen.data, columns, domains={n: [] for n in chosen.only_domains or ()})
 
     def arrange(self, manifest: Manifest) -> Manifest:
         """A study's own changes to the dataset, once its splits are settled."""
@@ -137,11 +144,14 @@ class GridStudy(Study[Checked, GridResults]):
             return self.parameters.sampling_percents
         images = self.manifest.counts["train"].sum()
         fitting = sum(images * percent / 100 <= MOST_SCALED_IMAGES for percent in SCALED_PERCENTS)
-        count = SCALED_PERCENT_COUNTS[self.parameters.preset]
+        count = self.scaled_percent_counts[self.parameters.preset]
         return list(SCALED_PERCENTS[: max(fitting, 2)][-count:])
 
     @cached_property
     def manifest(self) -> Manifest:
+        if self.recording:
+            [(name, facts)] = self.recording.about["datasets"].items()
+            return Manifest.of_counts(name, facts["labels"], facts["domains"], facts["counts"])
         cache = PixelCache(self.store, self.preprocessing)
         manifest = open_dataset(self.source(), cache, self.own_dataset)
         if not manifest.name.startswith(self.paper_dataset):
@@ -236,8 +246,13 @@ class GridStudy(Study[Checked, GridResults]):
         return notes
 
     def step_bytes(self, run: Run) -> float:
-        """As measured for ResNet-18."""
-        return 650 * run.recipe.batch_size * run.recipe.preprocessing.input_size**2
+        return resnet_step_bytes(run)
+
+    def design_settings(self) -> object:
+        return {
+            name: {k: settings(value) for k, value in contender.changes.items()}
+            for name, contender in self.contenders().items()
+        }
 
     def _results(self, records: dict[str, Record], runs: pd.DataFrame) -> GridResults:
         scores = score_grid(self.plan, self.store, records)
@@ -245,16 +260,11 @@ class GridStudy(Study[Checked, GridResults]):
 
     def save_model(self, folder: str | Path) -> Path:
         """Save the pooled model of the most data, level 0 and the first seed, for stock timm."""
-        design = self.plan.design
-        most = max(design.amounts, key=lambda amount: amount.train.sum())
-        trials = (
-            self.plan.trials.get((POOLED, most, 0, design.seeds[0], c)) for c in design.held_cells
-        )
-        if not (parts := next(filter(None, trials), None)):
+        if not (by_seed := finalists(self.plan).get(POOLED)):
             raise InputError(f"save_model needs {POOLED!r} among models and 0 among ood_levels.")
-        if not (run := best_on_validation(parts[0], self._records())):
+        if not (run := best_on_validation(by_seed[0][0], self._records())):
             raise RunError("The pooled model has not been trained. Call run() first.")
-        export_model(run, self.store, self.devices, Path(folder).absolute())
+        export_models({Path(folder).absolute(): run}, self.store, self.devices)
         return Path(folder)
 
     def _cell_number(self, label: str, domain: str) -> int:

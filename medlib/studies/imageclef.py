@@ -52,7 +52,7 @@ class ImageCLEF(GridStudy[ImageCLEFParameters]):
         return replace(
             super().source(),
             labels=self.parameters.organs,
-            domains=self.parameters.modalities,
+            domains=self.parameters.modalities or super().source().domains,
             advice=imageclef.HOW_TO_GET,
         )
 

@@ -24,6 +24,7 @@ from medlib.models.methods import METHODS
 from medlib.studies.slurm_options import SlurmOptions
 
 PRESETS = ("quick", "laptop", "paper")
+PAPER_RESNET = "resnet18.tv_in1k"
 
 
 def as_list(value: Any) -> Any:
@@ -145,6 +146,7 @@ class Parameters(BaseModel):
     views: Ascending[Annotated[str, one_of(*VIEWS)]] | None = None
     slices: Annotated[Count, Field(le=1000)] | None = None
     dry_run: bool = False
+    recorded: bool | str = Field(False, union_mode="left_to_right")
 
     @classmethod
     def check(cls, values: dict[str, Any]) -> Self:
@@ -176,12 +178,13 @@ class GridParameters(Parameters):
 
     data: Location | None = None
     label_column: str | None = None
-    backbone: Name = "resnet18.tv_in1k"
+    backbone: Name = PAPER_RESNET
     models: Several[Annotated[str, one_of(*MODELS)]]
     ood_levels: Ascending[Annotated[Number, Field(ge=0, le=100), _WHOLE_IF_POSSIBLE]]
     sampling_percents: (
         Ascending[Annotated[Number, Field(gt=0, le=100), _WHOLE_IF_POSSIBLE]] | None
     ) = None
+    only_domains: Several[str] | None = None
     cells: Annotated[
         Literal["all"] | list[tuple[str, str]] | None,
         BeforeValidator(lambda value: value if value == "all" else _as_cells(value)),
@@ -191,34 +194,45 @@ class GridParameters(Parameters):
 MethodName = Annotated[str, one_of(*METHODS)]
 
 
-class TaskParameters(Parameters):
-    """None leaves `learning_rates` to each method, and `metric` and `flips` to each task."""
-
-    data: Annotated[Several[Location], BeforeValidator(_as_paths)] | None = None
-    label_column: Annotated[str | list[str] | None, BeforeValidator(_if_bracketed)] = None
+class VitChoice(BaseModel):
     backbone: Name
     medical_backbone: Name = "biomedclip"
-    side_backbone: Name = "resnet18.tv_in1k"
+    side_backbone: Name = PAPER_RESNET
     method_options: Annotated[
         dict[MethodName, dict[str, Any]],
         BeforeValidator(_if_bracketed),
         AfterValidator(_method_options),
     ] = {}
-    metric: Annotated[Metric | dict[str, Metric] | None, BeforeValidator(_if_bracketed)] = None
-    augment: bool = True
-    flips: bool | None = None
-    class_weights: bool = False
+
+    def experts(self, method: str, backbone: str) -> list[str]:
+        """The ViTs that a method needs."""
+        return [backbone, self.medical_backbone][: 1 + (METHODS[method].second == "medical")]
+
+
+class MethodChoice(BaseModel):
+    methods: Several[MethodName]
+
+
+class DatasetsParameters(Parameters):
+    data: Annotated[Several[Location], BeforeValidator(_as_paths)] | None = None
+    label_column: Annotated[str | list[str] | None, BeforeValidator(_if_bracketed)] = None
     max_train_images: Annotated[Whole, Field(ge=2)] | None = None
     max_validation_images: Count | None = None
     max_test_images: Count | None = None
 
 
-class MethodParameters(TaskParameters):
-    methods: Several[MethodName]
+class TaskParameters(VitChoice, DatasetsParameters):
+    """None leaves `learning_rates` to each method, and `metric` and `flips` to each task."""
 
-    def experts(self, method: str, backbone: str) -> list[str]:
-        """The ViTs that a method needs."""
-        return [backbone, self.medical_backbone][: 1 + (METHODS[method].second == "medical")]
+    metric: Annotated[Metric | dict[str, Metric] | None, BeforeValidator(_if_bracketed)] = None
+    augment: bool = True
+    flips: bool | None = None
+    class_weights: bool = False
+    search_rates: bool = True
+
+
+class MethodParameters(MethodChoice, TaskParameters):
+    pass
 
 
 def _sentence(text: str) -> str:

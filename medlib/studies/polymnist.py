@@ -90,9 +90,9 @@ class PolyMNIST(DigitStudy[PolyMNISTParameters]):
         },
         laptop={
             "distributions": ["d3_m0_s3", "d5_m2_s3", "d9_m0_s5", "d17_m2_s5", UNIFORM],
-            "sampling_percents": [1, 2],
+            "sampling_percents": [1],
             "seeds": PAPER_SEEDS[:1],
-            "epochs": 15,
+            "epochs": 10,
         },
         paper=PAPER | {"distributions": [*DISTRIBUTIONS, UNIFORM], "peak_images_per_cell": 1000},
     )
@@ -122,6 +122,7 @@ class PolyMNISTControl(DigitStudy[ControlParameters]):
     presets = grid_presets(
         every={"models": [POOLED]},
         scaled=SCALED | {"sampling_percents": [10]},
+        laptop={"epochs": 10},
         paper=PAPER | {"sampling_percents": [100]},
     )
     scaled_cell_counts = {"quick": 10, "laptop": 10}  # noqa: RUF012

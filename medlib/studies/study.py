@@ -2,10 +2,11 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import pandas as pd
 
@@ -16,13 +17,15 @@ from medlib.data.splits import settle_splits
 from medlib.errors import DIVERGED, InputError, RunError, listing, plural
 from medlib.report import tables
 from medlib.report.results import Results
-from medlib.spec import Recipe, Run
+from medlib.spec import NUMERICS_VERSION, Recipe, Run, digest_of, settings
 from medlib.store import Record, Store
 from medlib.studies.parameters import Parameters
+from medlib.studies.recordings import ABOUT, Recording
 from medlib.sweep.devices import worker_devices
 from medlib.sweep.estimate import describe_duration, estimate_seconds
 from medlib.sweep.local import Outcome, run_missing
 
+WHERE_AND_HOW = {"data", "out", "store", "device", "workers", "slurm", "dry_run", "recorded"}
 Checked = TypeVar("Checked", bound=Parameters)
 Found = TypeVar("Found", bound=Results)
 
@@ -36,6 +39,14 @@ class Cost:
     devices: list[str]
     slurm_jobs: int = 0
 
+    @property
+    def workers(self) -> str:
+        return plural(len(self.devices), "CPU worker" if "cpu" in self.devices else "GPU worker")
+
+    def at_scale(self) -> str:
+        time = describe_duration(self.seconds)
+        return f"{plural(self.trainings, 'training')}, estimated at {time} on {self.workers}"
+
     def __str__(self) -> str:
         plan = (
             f"{plural(self.trainings, 'distinct training')}: {self.stored:,} already stored, "
@@ -43,8 +54,7 @@ class Cost:
         )
         if self.trainings == self.stored:
             return plan
-        workers = plural(len(self.devices), "CPU worker" if "cpu" in self.devices else "GPU worker")
-        where = f"{workers} of this machine" if self.slurm_jobs else workers
+        where = self.workers + " of this machine" * bool(self.slurm_jobs)
         shared = f" Slurm will share that work among {plural(self.slurm_jobs, 'job')}."
         return (
             f"{plan}\nEstimated time: about {describe_duration(self.seconds)} on {where}, "
@@ -58,12 +68,15 @@ class Study(ABC, Generic[Checked, Found]):
     name: ClassVar[str]
     recipe: ClassVar[Recipe]
     presets: ClassVar[dict[str, dict[str, Any]]]
-    keeps_weights: ClassVar[bool] = False
     parameter_type: type[Checked]
+    results_type: type[Found]
 
     def __init__(self, **given: Any) -> None:
         known = self.parameter_type.model_fields
         given = {k: v for k, v in given.items() if v is not None or k not in known}
+        self.recording = self._recording(given)
+        if self.recording:
+            given = {**self.recording.parameters, "data": None} | given
         defaults = {
             "out": Path("results", self.name),
             "epochs": self.recipe.epochs,
@@ -87,6 +100,33 @@ class Study(ABC, Generic[Checked, Found]):
         )
         self.store = Store(chosen.store)
         self.audits: list[Audit] = []
+        if self.recording and self.recording.about["fingerprint"] != self.fingerprint():
+            raise InputError(
+                f"recorded: the tables of {self.recording.name} were made with other settings, or "
+                f"another numerics version. {self.recording.advice}"
+            )
+
+    @classmethod
+    def declared(cls, recording: Recording) -> Self:
+        """With a recording's parameters, and no data."""
+        return cls(**recording.parameters | {"data": None})
+
+    def fingerprint(self) -> str:
+        """Changes with anything but the data that would change the results."""
+        given = self.parameters.model_dump(mode="json", exclude=WHERE_AND_HOW)
+        chosen = {name: value for name, value in given.items() if value not in (None, {})}
+        return digest_of(
+            NUMERICS_VERSION, chosen, settings(self.base_recipe), self.design_settings()
+        )
+
+    def design_settings(self) -> object:
+        """What decides a study's runs beside its parameters and its recipe, as JSON data."""
+        return None
+
+    @property
+    def kept_weights(self) -> Collection[str]:
+        """The keys of the runs that may be saved as a model."""
+        return ()
 
     def settle(self, manifest: Manifest) -> Manifest:
         """Make the missing splits, audit them, and drop the leaks unless they are to be kept."""
@@ -152,9 +192,11 @@ class Study(ABC, Generic[Checked, Found]):
             ) from None
         return self.parameters.out
 
-    def cost(self) -> Cost:
+    def cost(self, stored_too: bool = False) -> Cost:
         """What `run` has left to do, timed on this machine. Lists the trainings in `plan.csv`."""
-        records = self._records()
+        if self.recording:
+            raise InputError("recorded is set, so there is nothing to train or to cost.")
+        records = {} if stored_too else self._records()
         missing = [run for key, run in self.runs.items() if key not in records]
         plan = tables.run_table(self.runs, self.descriptions, {}).assign(
             stored=[key in records for key in self.runs]
@@ -175,6 +217,10 @@ class Study(ABC, Generic[Checked, Found]):
         If a training fails, the scores and averages that need it are blank in those tables, and
         `RunError` follows unless failures are allowed.
         """
+        if self.recording:
+            results = self.recording.results(self.results_type)
+            self._write(results, self.recording.about)
+            return results
         if self.parameters.dry_run:
             raise InputError("dry_run is set, so nothing is trained. Call cost() for the plan.")
         out, outcome = self.out, self._train()
@@ -186,7 +232,7 @@ class Study(ABC, Generic[Checked, Found]):
             tables.write_csv(runs, out / "runs.csv")
             raise RunError(f"Every training failed: {listing(list(runs.error.unique()), 3, ' ')}")
         results = self._results(self._usable(records, outcome.failures), runs)
-        self._write(results)
+        self._write(results, self._about(results))
         self._finish(results)
         if not allow_failures:
             results.raise_failures()
@@ -195,29 +241,63 @@ class Study(ABC, Generic[Checked, Found]):
     def _train(self) -> Outcome:
         chosen, runs = self.parameters, self.runs.values()
         if not (slurm := chosen.slurm):
-            return run_missing(runs, self.store, self.devices, self.keeps_weights)
+            return run_missing(runs, self.store, self.devices, self.kept_weights)
         from medlib.sweep.slurm import Cluster, run_on_slurm  # submitit needs Unix
 
         on_node = chosen.device, chosen.workers, self._most_bytes
         cluster = Cluster(slurm.jobs, slurm.time, slurm.setup, slurm.sbatch, *on_node)
-        return run_on_slurm(runs, self.store, cluster, self.keeps_weights)
+        return run_on_slurm(runs, self.store, cluster, self.kept_weights)
 
-    def _write(self, results: Results) -> None:
+    def _write(self, results: Results, about: dict[str, Any]) -> None:
         for name, table in results.tables().items():
             tables.write_csv(table, self.out / f"{name}.csv")
         results.summary().save(self.out, "summary")
+        (self.out / ABOUT).write_text(json.dumps(about, indent=2), encoding="utf-8")
+
+    def dataset_facts(self) -> dict[str, dict[str, Any]]:
+        if self.recording:
+            return self.recording.about["datasets"]
+        return {
+            manifest.name: {
+                "images": len(manifest.rows),
+                "labels": manifest.classes if manifest.multi_label else manifest.labels,
+                "domains": manifest.domains,
+                "generated": manifest.generated,
+                "notes": manifest.notes,
+                "counts": {split: counts.tolist() for split, counts in manifest.counts.items()},
+            }
+            for manifest in self.manifests
+        }
+
+    def _about(self, results: Results) -> dict[str, Any]:
         # Results get shared, and paths can name people.
         hidden = {"data", "out", "store", "backgrounds", "slurm"}
         hidden |= {name for name in dict(self.parameters) if name.endswith("backbone")}
-        about = {
+        return {
             "format_version": tables.FORMAT_VERSION,
             "medlib": medlib.__version__,
             "study": self.name,
             "parameters": self.parameters.model_dump(exclude=hidden),
-            "datasets": {manifest.name: manifest.notes for manifest in self.manifests},
+            "datasets": self.dataset_facts(),
             "notes": self.plan_notes(),
+            "results": results.facts(),
+            "tables": {name: tables.text_columns(t) for name, t in results.tables().items()},
         }
-        (self.out / "study.json").write_text(json.dumps(about, indent=2), encoding="utf-8")
+
+    def _recording(self, given: dict[str, Any]) -> Recording | None:
+        """`recorded` is true for the study's own recording, or names another."""
+        if (name := str(given.get("recorded", False))).lower() in ("false", "no", "0"):
+            return None
+        recording = Recording(self.name if name.lower() in ("true", "yes", "1") else name)
+        if recording.study != self.name:
+            raise InputError(f"recorded: {name} belongs to the notebook {recording.study}.")
+        # Every notebook sets a preset, which a recording overrules.
+        given.pop("preset", None)
+        if others := [k for k, v in given.items() if k not in ("recorded", "out", "store") and v]:
+            raise InputError(
+                f"recorded: a recording's settings are fixed. Unset {listing(others)}."
+            )
+        return recording
 
     def _usable(self, records: dict[str, Record], failures: dict[str, str]) -> dict[str, Record]:
         """A rate that diverged has lost its search. One that died leaves the search unfinished."""

@@ -16,7 +16,7 @@ from medlib.report.tables import write_csv
 from medlib.report.task_results import TaskResults
 from medlib.studies.adaptation import AdaptationStudy, task_presets
 from medlib.studies.parameters import MethodParameters
-from medlib.sweep.local import export_model
+from medlib.sweep.local import export_models
 from medlib.sweep.pool import Worker
 
 PREVIEWED_IMAGES = 6
@@ -30,7 +30,6 @@ class YourTask(AdaptationStudy[YourTaskParameters]):
     name = "your_task"
     parameter_type = YourTaskParameters
     takes_several_tasks = False
-    keeps_weights = True
     presets = task_presets({"methods": list(METHODS)})
 
     def __init__(self, **given: object) -> None:
@@ -39,6 +38,10 @@ class YourTask(AdaptationStudy[YourTaskParameters]):
         if not any(asked):
             given["methods"] = [name for name in METHODS if METHODS[name].second != "medical"]
         super().__init__(**given)
+
+    @property
+    def kept_weights(self) -> set[str]:
+        return set(self.runs)
 
     def own_dataset(self, cache: PixelCache) -> Manifest:
         return polymnist.built_in(cache)
@@ -68,4 +71,4 @@ class YourTask(AdaptationStudy[YourTaskParameters]):
         """Save the model that validation chose, and the test images that it gets wrong."""
         if best := results.best():
             write_csv(diagnosis.errors(best).drop(columns="position"), self.out / "errors.csv")
-            export_model(best.run, self.store, self.devices, self.out / "model")
+            export_models({self.out / "model": best.run}, self.store, self.devices)

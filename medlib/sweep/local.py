@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -33,29 +33,32 @@ class Outcome:
 
 
 def run_missing(
-    runs: Iterable[Run], store: Store, devices: list[str], keep_weights: bool = False
+    runs: Iterable[Run], store: Store, devices: list[str], kept_weights: Collection[str] = ()
 ) -> Outcome:
     """Train each distinct run that is not stored. A failure does not stop the others."""
-    return _Sweep(store, keep_weights).run(missing_runs(runs, store), devices)
+    return _Sweep(store, kept_weights).run(missing_runs(runs, store), devices)
 
 
 def missing_runs(runs: Iterable[Run], store: Store) -> list[Run]:
     return [run for key, run in {run.key: run for run in runs}.items() if not store.record(key)]
 
 
-def export_model(run: Run, store: Store, devices: list[str], folder: Path) -> None:
-    """Save a run's model in `folder`. If the store did not keep its weights, train it again."""
-    sweep = _Sweep(store, keep_weights=True, needs_weights=True)
-    if not sweep.is_done(run) and (failures := sweep.run([run], devices).failures):
-        raise RunError(f"The model to save {failures[run.key]}")
+def export_models(runs: Mapping[Path, Run], store: Store, devices: list[str]) -> None:
+    """Save each run's model in its folder. One whose weights were not kept is trained again."""
+    sweep = _Sweep(store, {run.key for run in runs.values()}, needs_weights=True)
+    for why in sweep.run(
+        [r for r in runs.values() if not sweep.is_done(r)], devices
+    ).failures.values():
+        raise RunError(f"The model to save {why}")
     with Worker("cpu") as worker:
-        worker.ask("export", run.job(store.root, model_folder=folder))
+        for folder, run in runs.items():
+            worker.ask("export", run.job(store.root, model_folder=folder))
 
 
 @dataclass
 class _Sweep:
     store: Store
-    keep_weights: bool
+    kept_weights: Collection[str]
     needs_weights: bool = False
     plain: bool = False
     outcome: Outcome = field(default_factory=Outcome)
@@ -108,7 +111,7 @@ class _Sweep:
                 waiting.append(run)
 
     def train(self, run: Run, worker: Worker, progress: Progress) -> None:
-        job = run.job(self.store.root, keep_weights=self.keep_weights, plain=self.plain)
+        job = run.job(self.store.root, keep_weights=run.key in self.kept_weights, plain=self.plain)
         try:
             logits, record = worker.ask("train", job, advance=partial(progress.advance, run))
         except RunError as error:

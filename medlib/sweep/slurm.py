@@ -7,7 +7,7 @@ import pickle
 import shutil
 import subprocess
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,16 +47,16 @@ class Pack(submitit.helpers.Checkpointable):
     runs: list[Run]
     store: Store
     cluster: Cluster
-    keep_weights: bool
+    kept_weights: Collection[str]
 
     def __call__(self) -> dict[str, str]:
         cluster = self.cluster
         devices = worker_devices(cluster.device, cluster.workers, cluster.step_bytes)
-        return run_missing(self.runs, self.store, devices, self.keep_weights).failures
+        return run_missing(self.runs, self.store, devices, self.kept_weights).failures
 
 
 def run_on_slurm(
-    runs: Iterable[Run], store: Store, cluster: Cluster, keep_weights: bool
+    runs: Iterable[Run], store: Store, cluster: Cluster, kept_weights: Collection[str]
 ) -> Outcome:
     """Submit the runs that are neither stored nor queued, and wait for all of them.
 
@@ -71,7 +71,7 @@ def run_on_slurm(
         live = _live_jobs(name)
         job_of = {key: job for job in live for key in _keys_of(folder, job)}
         if unqueued := [run for run in missing if run.key not in job_of]:
-            packs = [Pack(p, store, cluster, keep_weights) for p in pack(unqueued, cluster.jobs)]
+            packs = [Pack(p, store, cluster, kept_weights) for p in pack(unqueued, cluster.jobs)]
             job_of |= _submit(packs, folder, name, cluster)
     jobs = sorted({job_of[run.key].partition("_")[0] for run in missing})
     print(f"Waiting for Slurm. The jobs go on if you stop; `scancel {' '.join(jobs)}` ends them.")
@@ -107,7 +107,7 @@ def _submit(packs: list[Pack], folder: Path, name: str, cluster: Cluster) -> dic
         jobs = executor.submit_array(packs)
     except FailedJobError as error:
         raise InputError(f"slurm: {error}") from None
-    job_of = {}
+    job_of: dict[str, str] = {}
     for job, sent in zip(jobs, packs, strict=True):
         keys = [run.key for run in sent.runs]
         with publishing(folder / f"{job.job_id}_keys.json") as partial:

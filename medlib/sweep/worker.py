@@ -51,7 +51,7 @@ def main(device_name: str) -> None:
     device = torch.device(device_name)
     at_once: dict[str, Callable] = {"export": export, "preview": preview, "pace": measure_pace}
 
-    def start(task: str, arguments: tuple) -> Generator:
+    def start(task: str, arguments: tuple) -> Generator[int, None, object]:
         if task == "train":
             return (yield from isolated(train(arguments[0], device), device))
         return at_once[task](device, *arguments)

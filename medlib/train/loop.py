@@ -73,7 +73,8 @@ def export(device: torch.device, job: Job) -> None:
 
 
 def _provenance(device: torch.device, product_type: torch.dtype) -> dict[str, str]:
-    processor = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    processor = f"{name} CPU ({torch.backends.cpu.get_cpu_capability()})"
     return {
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
         "precision": str(product_type).removeprefix("torch."),

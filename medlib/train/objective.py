@@ -68,9 +68,10 @@ class Objective(nn.Module):
                 pos_weight=self.class_weights,
                 reduction="none",
             ).mean(dim=1)
-        if self.recipe.correction:
-            logits = logits + self.offsets[rows]
-        return functional.cross_entropy(logits, targets, reduction="none")
+        if not (correction := self.recipe.correction):
+            return functional.cross_entropy(logits, targets, reduction="none")
+        errors = functional.cross_entropy(logits + self.offsets[rows], targets, reduction="none")
+        return errors + correction.anchor * logits.var(dim=1, correction=0)
 
     def shares(self, rows: Tensor) -> Tensor:
         """Each image's share of its batch's loss."""

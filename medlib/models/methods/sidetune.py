@@ -13,7 +13,7 @@ class SideNetwork(Pretrained):
     def __init__(self, networks: Networks) -> None:
         super().__init__()
         self.network, config = networks.stock(1)
-        self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.network.to(memory_format=torch.channels_last)
         self.config = config | {"num_classes": 0}
         self.normalise = Normalise(config)
         if config["architecture"] != ALEXNET:

@@ -1,0 +1,1 @@
+"""The tables behind the book. They are installed as `medlib.recorded`."""

@@ -1,0 +1,62 @@
+"""Record the book's tables: `python -m medlib.record DATA [NAME ...]`.
+
+DATA is the folder with the datasets that `book/recorded/recordings.toml` lists. Trainings go
+through the store, so it can be stopped and run again.
+"""
+
+import argparse
+import json
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from medlib.errors import MedlibError
+from medlib.studies import STUDIES
+from medlib.studies.recordings import ABOUT, Recording, declarations
+
+WORK = Path("results/recording")
+
+
+def located(parameters: dict[str, Any], data: Path) -> dict[str, Any]:
+    """A declaration's parameters, with its datasets' paths and columns."""
+    datasets = [declarations()["datasets"][key] for key in parameters["data"]]
+    paths = [data / dataset["path"] for dataset in datasets if "path" in dataset]
+    columns = {name: value for d in datasets for name, value in d.get("columns", {}).items()}
+    return columns | parameters | {"data": paths[0] if len(paths) == 1 else paths or None}
+
+
+def record(name: str, data: Path) -> None:
+    recording, out = Recording(name), WORK / name
+    kind, parameters = STUDIES[recording.study], located(recording.parameters, data)
+    if (expert := parameters.get("medical_backbone", "")) in declarations()["stand_ins"]:
+        tuning = located(declarations()["stand_ins"][expert], data)
+        STUDIES["your_task"](**tuning, out=WORK / expert).run()
+        parameters["medical_backbone"] = WORK / expert / "model"
+    study = kind(**parameters, out=out)
+    study.run()
+    about = json.loads((out / ABOUT).read_text(encoding="utf-8"))
+    about["fingerprint"] = kind.declared(recording).fingerprint()
+    if name == recording.study:
+        kept = {k: v for k, v in parameters.items() if k.startswith(("data", "medical", "only"))}
+        kept |= {k: v for k, v in parameters.items() if k.endswith("_column")}
+        cost = kind(**kept, preset="paper", out=out / "paper").cost(stored_too=True)
+        about["paper_cost"] = cost.at_scale()
+    shutil.rmtree(recording.folder, ignore_errors=True)
+    recording.folder.mkdir()
+    for table in about["tables"]:
+        shutil.copy(out / f"{table}.csv", recording.folder)
+    (recording.folder / ABOUT).write_text(json.dumps(about, indent=1), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m medlib.record", description=__doc__)
+    parser.add_argument("data", metavar="DATA", type=Path)
+    parser.add_argument("names", metavar="NAME", nargs="*", help="by default, all")
+    arguments = parser.parse_args()
+    try:
+        for name in arguments.names or declarations()["recordings"]:
+            print(f"Recording {name}", flush=True)
+            record(name, arguments.data)
+    except MedlibError as error:
+        sys.exit(f"medlib: {error}")

@@ -1,0 +1,200 @@
+"""What a grid study means for its user: which model to use, and where more images would help."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from medlib.data.grid import POOLED, SPECIALIZED, Plan
+from medlib.report import bootstrap
+from medlib.report.grid_results import GridResults
+from medlib.report.results import Notes, Table, seed_notes, with_interval
+from medlib.spec import Candidates, Run
+from medlib.store import Record, Store, best_on_validation
+
+NEAR_ENOUGH, WEAKEST_CELLS = 0.05, 5
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """`runs` has a specialist for each domain's name, or the one pooled model under ""."""
+
+    model: str
+    runs: dict[str, Run]
+    reason: str
+
+
+def finalists(plan: Plan) -> dict[str, list[list[Candidates]]]:
+    """At level 0 with the most data: each model's parts, for each seed. Pooled models come first.
+
+    An upsampled specialist is left out, since it has images that the others were denied.
+    """
+    design = plan.design
+    most = max(design.amounts, key=lambda amount: amount.train.sum())
+    found = {}
+    for name in sorted(design.models, key=lambda n: (not design.models[n].pooled, n != POOLED)):
+        by_seed = [
+            next(
+                filter(
+                    None, (plan.trials.get((name, most, 0, seed, c)) for c in design.held_cells)
+                ),
+                [],
+            )
+            for seed in design.seeds
+        ]
+        if all(by_seed) and not design.models[name].upsampled:
+            found[name] = by_seed
+    return found
+
+
+def recommend(plan: Plan, store: Store, records: dict[str, Record]) -> Recommendation | None:
+    """The first finalist, unless another's mean cell recall on validation is clearly higher.
+
+    Each specialist has chosen its own epoch on these images, which flatters it a little.
+    """
+    manifest = plan.design.manifest
+    chosen = {
+        name: [[run for c in parts if (run := best_on_validation(c, records))] for parts in by_seed]
+        for name, by_seed in finalists(plan).items()
+        if all(best_on_validation(c, records) for parts in by_seed for c in parts)
+    }
+    if not chosen:
+        return None
+    # (seeds, the manifest's rows): 1 where right, and blank where a model has no answer.
+    hits = {name: np.full((len(runs), len(manifest.rows)), np.nan) for name, runs in chosen.items()}
+    for name, by_seed in chosen.items():
+        for of_seed, runs in zip(hits[name], by_seed, strict=True):
+            for run in runs:
+                rows = run.selection.validation.indices()
+                right = store.predicted(run.key, "validation") == manifest.targets[rows]
+                of_seed[manifest.scored(rows)] = right[run.selection.validation.examples().scored()]
+    first, *rivals = chosen
+    winner, best_low = first, 0.0
+    reason = "no other model is clearly better on validation" if rivals else "it has no rival here"
+    for rival in rivals:
+        leads = _mean_cell_recall(hits[rival] - hits[first], plan)
+        low, high = bootstrap.interval(leads)
+        if low > best_low:
+            winner, best_low = rival, low
+            reason = (
+                f"on validation it leads {first} by {with_interval(leads[0], low, high)} points"
+            )
+    seed_runs = max(
+        chosen[winner], key=lambda runs: sum(records[r.key].validation_score or 0 for r in runs)
+    )
+    if plan.design.models[winner].pooled:
+        return Recommendation(winner, {"": seed_runs[0]}, reason)
+    domains = (manifest.domains[run.selection.train.examples().domains[0]] for run in seed_runs)
+    return Recommendation(winner, dict(zip(domains, seed_runs, strict=True)), reason)
+
+
+def answer(results: GridResults, recommendation: Recommendation | None) -> Notes:
+    """Test scores describe the choice. They do not make it."""
+    most = results.accuracy.x.max()
+    table = results.differences.query("x == @most and view == @ALL_CELLS and leader == @POOLED")
+    table = table.sort_values("model", key=lambda names: names != SPECIALIZED, kind="stable")
+    lines, highest = [], table.ood_level.max()
+    for level, metric, scene in (
+        (0, "id_accuracy", "With every cell present"),
+        (highest or None, "ood_accuracy", f"On a cell that lacks {highest:g}% of its images"),
+    ):
+        for row in table[(table.ood_level == level) & (table.metric == metric)].itertuples():
+            lines.append(f"{scene}, {_lead(row.model, row.mean, row.low, row.high)}.")
+    if highest > 0 and (recall := _pooled_recall(results, most, highest)):
+        lines.append(recall)
+    if caveat := seed_notes(results.accuracy.seeds.iloc[0])[1]:
+        lines.append(f"Brackets hold 95% intervals.{caveat}")
+    if not recommendation:
+        return Notes("No model is saved: that takes finished trainings at level 0.", lines)
+    pooled = "" in recommendation.runs
+    saved = "as model/" if pooled else "under model/, in a folder for each domain"
+    lines.append(
+        f"It was trained on {most:g}% of the training images, and is saved {saved}, for "
+        "`medlib predict`." + " Add 100 to sampling_percents for the best model." * int(most < 100)
+    )
+    verb = "Pool" if pooled else "Specialise"
+    return Notes(
+        f"{verb}: use the {recommendation.model} model, since {recommendation.reason}.", lines
+    )
+
+
+def weakest_cells(results: GridResults, recommendation: Recommendation | None) -> Table | None:
+    if not recommendation:
+        return None
+    cells = results.cells[results.cells.model == recommendation.model]
+    most, rows = cells.x.max(), []
+    full = cells[(cells.x == most) & (cells.ood_level == 0)].nsmallest(WEAKEST_CELLS, "recall")
+    for cell in full.itertuples():
+        own = cells[(cells.label == cell.label) & (cells.domain == cell.domain)]
+        alone = len(own[own.x == most]) > 1
+        curve = own[own.x == most] if alone else own[own.ood_level == 0]
+        rows.append(
+            {
+                "label": cell.label,
+                "domain": cell.domain,
+                "recall (%)": round(100 * cell.recall),
+                "test images": cell.test_images,
+                "training images": cell.train_images,
+                "images needed": images_needed(
+                    curve.train_images.to_numpy(), curve.recall.to_numpy()
+                ),
+                "when thinning": "this cell alone" if alone else "every cell",
+            }
+        )
+    return Table(
+        pd.DataFrame(rows),
+        f"The {recommendation.model} model's weakest cells, and the training images that each "
+        f"needs to come within {100 * NEAR_ENOUGH:.0f} points of this recall. A cell that needs "
+        "nearly all that it has is still gaining from more. One that needs few is held back by "
+        "something else.",
+    )
+
+
+def images_needed(images: np.ndarray, recalls: np.ndarray) -> str:
+    """Where the line through these points last rises to near its final value."""
+    curve = pd.Series(recalls).groupby(images).mean()
+    if len(curve) < 2:
+        return "not measured"
+    enough = curve.iloc[-1] - NEAR_ENOUGH
+    if not len(short := np.flatnonzero(curve < enough)):
+        return f"{curve.index[0]:,} or fewer" if curve.index[0] else "none"
+    last = curve.iloc[short[-1] :][:2]
+    return f"about {np.interp(enough, last, last.index):,.0f}"
+
+
+def _mean_cell_recall(values: np.ndarray, plan: Plan) -> np.ndarray:
+    """Under each bootstrap weighting. Seeds may have drawn different validation images."""
+    manifest, rows = plan.design.manifest, np.flatnonzero(~np.isnan(values).all(axis=0))
+    if not len(rows):
+        return np.full(1 + bootstrap.RESAMPLES, np.nan)
+    weights = bootstrap.image_weights(manifest.units[rows], manifest.cells[rows])
+    known = ~np.isnan(values[:, rows])
+    by_seed = (weights @ np.nan_to_num(values[:, rows]).T) / (weights @ known.T)
+    return (by_seed * bootstrap.seed_weights(len(values))).sum(axis=1)
+
+
+def _lead(rival: str, mean: float, low: float, high: float) -> str:
+    if np.isnan(mean):
+        return f"pooling cannot be compared with {rival} models"
+    lead = f"{with_interval(mean, low, high)} points"
+    if low > 0:
+        return f"pooling beats {rival} models on test by {lead}"
+    if high < 0:
+        return f"{rival} models beat pooling on test by {with_interval(-mean, -high, -low)} points"
+    return f"there is no clear difference on test from {rival} models: pooling's lead is {lead}"
+
+
+def _pooled_recall(results: GridResults, x: float, level: float) -> str:
+    table = results.accuracy.query("x == @x and view == @ALL_CELLS and ood_level == @level")
+    table = table[table.model == POOLED].dropna(subset="mean").set_index("metric")
+    if not {"ood_accuracy", "id_same_domain"} <= set(table.index):
+        return ""
+    recall, chance = table.loc["ood_accuracy"], 1 / results.class_count
+    side = (
+        "above" if recall.low > chance else "below" if recall.high < chance else "not clearly off"
+    )
+    return (
+        f"The pooled model recalls {with_interval(recall['mean'], recall.low, recall.high)}% of "
+        f"such a cell, which is {side} the {100 * chance:.0f}% of chance, and "
+        f"{100 * table['mean']['id_same_domain']:.1f}% of that domain's other classes."
+    )

@@ -1,0 +1,80 @@
+"""The book's recorded runs: how each is declared, and its tables and facts as they were saved."""
+
+import json
+import tomllib
+from dataclasses import dataclass, fields
+from functools import cache, cached_property
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pandas as pd
+
+from medlib.errors import InputError, listing, plural, suggest
+from medlib.report import tables
+from medlib.report.results import Notes, Results
+
+FOLDER = Path(str(files("medlib.recorded")))
+ABOUT = "study.json"
+Found = TypeVar("Found", bound=Results)
+
+
+@cache
+def declarations() -> dict[str, Any]:
+    return tomllib.loads((FOLDER / "recordings.toml").read_text(encoding="utf-8"))
+
+
+@dataclass(frozen=True)
+class Recording:
+    name: str
+
+    def __post_init__(self) -> None:
+        if self.name not in (known := declarations()["recordings"]):
+            raise InputError(f"recorded: there is no {self.name!r}. {suggest(self.name, known)}")
+
+    @property
+    def study(self) -> str:
+        """A recording is named for its study, with anything else after a hyphen."""
+        return self.name.partition("-")[0]
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """`data` lists keys of the declared datasets."""
+        return {"preset": "laptop"} | declarations()["recordings"][self.name]
+
+    @property
+    def folder(self) -> Path:
+        return FOLDER / self.name
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        try:
+            return json.loads((self.folder / ABOUT).read_text(encoding="utf-8"))
+        except FileNotFoundError:
+            raise InputError(
+                f"recorded: {self.name} has not been recorded. {self.advice}"
+            ) from None
+
+    @property
+    def advice(self) -> str:
+        return f"Run `make record NAMES={self.name}`."
+
+    def results(self, kind: type[Found]) -> Found:
+        values = dict(self.about["results"])
+        for name, text_columns in self.about["tables"].items():
+            values[name] = tables.read_csv(self.folder / f"{name}.csv", text_columns)
+        return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})
+
+    def banner(self, runs: pd.DataFrame) -> Notes:
+        datasets = [declarations()["datasets"][key] for key in self.parameters["data"]]
+        backbones = sorted({name for names in runs.backbone for name in names.split(" + ")})
+        known = declarations()["backbones"]
+        notes = [
+            *(f"Data: {dataset['about']}" for dataset in datasets),
+            *(f"Backbone: {known.get(name, name + '.')}" for name in backbones),
+            f"Scale: {self.about['results']['title']}; {plural(len(runs), 'training')}.",
+            f"Hardware: {listing(list(runs.hardware.dropna().unique()))} in "
+            f"{listing(list(runs.precision.dropna().unique()))}, "
+            f"{runs.seconds.sum() / 60:,.0f} minutes of worker time.",
+        ]
+        return Notes(f"A recorded run, finished on {runs.finished.max()[:10]}.", notes)

@@ -1,0 +1,1 @@
+"""One notebook for each study. They are installed as `medlib.notebooks`."""

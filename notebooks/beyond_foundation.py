@@ -1,0 +1,121 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Pooling on a foundation model
+#
+# The first paper trains all of a small network. The second freezes a large one and trains very
+# little. Does pooling still matter when the features are already good, and does a frozen model still
+# learn the shortcut from domain to class?
+#
+# This page runs the first paper's grid with the second paper's models. A linear head computes
+#
+# $$z = W f(x) + b$$
+#
+# on a frozen DINOv2 $f$. Each image's $f(x)$ is computed once, so a training takes a fraction of a
+# second, and the paper's whole grid fits on a laptop.
+
+# %% tags=["parameters", "hide-input"]
+preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+data = None  # a table with path, label and domain; None is the built-in example
+label_column = None
+domain_column = None
+patient_column = None
+models = None  # such as multi-domain, specialized, multi-domain-corrected
+ood_levels = None  # percentages of the held-out cell to remove
+sampling_percents = None  # percentages of the training data to use
+cells = None  # [[label, domain], ...] to hold out in turn, or all
+only_domains = None  # a list of the domains to keep
+medical_backbone = None  # None is BiomedCLIP
+side_backbone = None  # sidetune's CNN; None is ResNet-18
+method_options = None  # such as {gmoe: {fusion: block, gate: input}}
+methods = None  # None is linear
+seeds = None
+epochs = None
+image_size = None
+batch_size = None
+learning_rates = None  # with several, validation chooses
+backbone = None  # the general ViT: a name, a folder or a file
+window = None  # for CT: lung, mediastinum, abdomen, liver, brain or bone
+views = None  # for volumes: from axial, coronal and sagittal
+slices = None  # of each view of a volume
+leaks = None  # drop or keep
+device = None  # auto, cpu, cuda or cuda:N
+precision = None  # mixed or float32
+workers = None
+slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
+out = None  # folder for figures and tables
+store = None  # folder for finished runs and caches
+dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
+
+# %%
+from medlib import studies
+from medlib.page import Page
+from medlib.report import curves, explorers, grids, remedies
+
+page = Page(studies.BeyondFoundation, globals())
+
+# %% [markdown]
+# ## The data
+
+# %%
+page.dataset()
+page.show("counts", grids.counts(page.study.manifest))
+
+# %% [markdown]
+# ## The plan and its cost
+
+# %%
+page.plan()
+
+# %% tags=["remove-stderr"]
+page.train()
+
+# %% [markdown]
+# ## The paper's figures, on frozen features
+#
+# These are Figures 7 and 8 again, for the first of `methods`.
+
+# %%
+page.result("auc_by_level", curves.auc_by_level)
+page.result("differences", curves.differences)
+page.summary()
+
+# %% [markdown]
+# A specialist scores 0 at level 100 by construction, so judge the pooled head against chance.
+
+# %%
+page.result("trade_off", remedies.trade_off)
+page.result("held_out_recall", grids.held_out_recall)
+page.result("explorer", explorers.grid)
+
+# %% [markdown]
+# ## Adapters
+#
+# An adapter changes the features, so nothing can be cached, and a training costs hundreds of times
+# more. The book runs them at one sampling percentage, two levels and a few cells.
+
+# %%
+page.beside("beyond_foundation-adapters", remedies.trade_off, remedies.gains)
+
+# %% [markdown]
+# ## Run it at the paper's scale
+#
+# ```bash
+# papermill notebooks/beyond_foundation.py result.ipynb --log-output \
+#   -p preset paper -p data my/labels.csv
+# ```
+#
+# Add `-p dry_run true` to see what it costs on your machine.
+
+# %%
+page.paper_cost()
+
+# %% tags=["remove-cell"]
+page.finish()

@@ -1,0 +1,150 @@
+# ---
+# jupyter:
+#   kernelspec:
+#     display_name: Python 3
+#     language: python
+#     name: python3
+# ---
+
+# %% [markdown]
+# # Undoing the shortcut
+#
+# Take every glioma out of the sagittal view, and train one model on all views. It has seen gliomas,
+# and it has seen sagittal slices, yet it rarely names a sagittal glioma. It has learned something
+# true of its training set: *in this view, that class never occurs*. Can we stop it learning that?
+#
+# ## The method
+#
+# Give the model the fact for free, so that it has no reason to learn it. During training and
+# validation only, add to the logit $z_y$ of each class how common that class is in the image's
+# domain $d$, counted on the training rows:
+#
+# $$\mathcal{L} = \text{cross-entropy}\big(z + \tau \log \hat p(\cdot \mid d),\; y\big)
+# + \lambda \operatorname{Var}(z)$$
+#
+# At test time the offset is dropped, so the model needs no domain label. The first term is Menon et
+# al.'s logit adjustment, with a prior for each domain and a *strength* $\tau$. It leaves the logit
+# of a missing class free to drift. The second term *anchors* it, by penalising the variance of the
+# logits over classes, after Pezeshki et al.'s spectral decoupling. Any grid study takes this model as
+# `multi-domain-corrected`.
+
+# %% tags=["parameters", "hide-input"]
+preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+data = None  # a table with path, label and domain; None is the built-in example
+label_column = None
+domain_column = None
+patient_column = None
+models = None  # multi-domain, multi-domain-corrected, or the variants below
+ood_levels = None  # percentages of the held-out cell to remove
+sampling_percents = None  # percentages of the training data to use
+cells = None  # [[label, domain], ...] to hold out in turn, or all
+only_domains = None  # a list of the domains to keep
+development = None  # score on a split cut from training, and never on test
+seeds = None
+epochs = None
+image_size = None
+batch_size = None
+learning_rates = None  # with several, validation chooses
+backbone = None  # a timm model, or a folder that holds one
+window = None  # for CT: lung, mediastinum, abdomen, liver, brain or bone
+views = None  # for volumes: from axial, coronal and sagittal
+slices = None  # of each view of a volume
+leaks = None  # drop or keep
+device = None  # auto, cpu, cuda or cuda:N
+precision = None  # mixed or float32
+workers = None
+slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
+out = None  # folder for figures and tables
+store = None  # folder for finished runs and caches
+dry_run = False  # show the plan and its cost, and train nothing
+recorded = False  # draw the page from the book's tables, with no data
+
+# %%
+from medlib import studies
+from medlib.page import Page
+from medlib.report import explorers, grids, remedies
+
+page = Page(studies.BeyondShortcut, globals())
+
+# %% [markdown]
+# ## The data
+
+# %%
+page.dataset()
+page.show("counts", grids.counts(page.study.manifest))
+
+# %% [markdown]
+# ## The plan and its cost
+
+# %%
+page.plan()
+
+# %% tags=["remove-stderr"]
+page.train()
+
+# %% [markdown]
+# ## A gain, or only a trade?
+#
+# Any model can recall more of one class by calling everything that class. So the held-out recall
+# stands beside the recall of the domain's other classes, and beside the mean of all of them. Only a
+# rise in that mean is a gain.
+
+# %%
+page.result("trade_off", remedies.trade_off)
+page.result("gains", remedies.gains)
+page.result("target", remedies.target)
+
+# %% [markdown]
+# Cells differ far more than models do.
+
+# %%
+page.result("held_out_recall", grids.held_out_recall)
+page.result("explorer", explorers.grid)
+
+# %% [markdown]
+# ## How the default was chosen
+#
+# `development` sets the test split aside, and cuts an unthinned one from the training rows. The
+# default is the variant with the best whole-domain recall there, among those that double the held-out
+# recall and lose at most a point at level 0. It has $\tau = 1$, no smoothing and $\lambda = 0.01$.
+# Name these in `models` to compare them yourself:
+#
+# | Variant | What it does |
+# |---|---|
+# | `unsmoothed` | The offset alone. A missing class gets a probability of $10^{-12}$ |
+# | `smoothed`, `smoothed, half strength` | The prior is mixed with 1% of an even one; $\tau$ is 1 or 0.5 |
+# | `anchored at 0.01`, `anchored at 0.03` | The unsmoothed offset, with that $\lambda$ |
+# | `anchor alone` | No offset, and $\lambda = 0.03$ |
+# | `balanced cells` | Draws equally from every cell: Idrissi et al.'s group reweighting |
+# | `group DRO` | That, with more weight on the worst cells: Sagawa et al. |
+# | `augmented`, `augmented, corrected` | Turns, zooms and mirrors images, without and with the default |
+#
+# Drawing or weighting cells cannot help a cell that has no images, so expect little of those two.
+
+# %%
+page.beside("beyond_shortcut-development", remedies.trade_off, remedies.gains)
+
+# %% [markdown]
+# ## Does it carry over?
+#
+# The book runs the same default, unchanged, on digits and on organs across modalities.
+
+# %%
+page.beside("beyond_shortcut-polymnist", remedies.trade_off, remedies.target)
+page.beside("beyond_shortcut-vqamed", remedies.trade_off, remedies.target)
+
+# %% [markdown]
+# ## Run it at the paper's scale
+#
+# ```bash
+# papermill notebooks/beyond_shortcut.py result.ipynb --log-output \
+#   -p preset paper -p data my/labels.csv
+# ```
+#
+# Add `-p dry_run true` to see what it costs on your machine.
+
+# %%
+page.paper_cost()
+
+# %% tags=["remove-cell"]
+page.finish()
