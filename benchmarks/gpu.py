@@ -123,7 +123,8 @@ class Bench:
             self.folder, 28, (200, 40, 40) if self.miniature else (17000, 3200, 23000)
         )
         model, count = ModelSpec((self.resnet,)), 3 if self.miniature else 40
-        runs = [Run(rows, model, Recipe(), seed) for seed in range(count)]
+        recipe = Recipe(epochs=6, batch_size=16) if self.miniature else Recipe()
+        runs = [Run(rows, model, recipe, seed) for seed in range(count)]
         rate = count * runs[0].image_passes / self.sweep_seconds(runs, SMALL_RUNS_PER_GPU)
         predicted, seconds = plain_loop.train(runs[0].job(), self.device)
         plain = runs[0].image_passes / seconds
@@ -141,7 +142,7 @@ class Bench:
         searches = [
             [
                 self.method_run(method, rows, seed, epochs=3, learning_rate=rate)
-                for seed in range(3)
+                for seed in range(1 if self.miniature else 3)
                 for rate in METHODS[method].rates
             ]
             for method in self.methods

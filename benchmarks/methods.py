@@ -1,7 +1,7 @@
-"""A whole table of ViT methods beside plain timm and PEFT: 14 methods, 2 rates and 3 seeds.
+"""A whole table of ViT methods beside plain timm and PEFT: 14 methods, each at 2 rates.
 
 medlib is charged for everything from an empty store. The plain code trains one of each method's
-six runs, which are all equally long, and is charged six times its training time alone.
+runs, which are all equally long, and is charged that training time alone for each of them.
 """
 
 from pathlib import Path
@@ -35,11 +35,12 @@ def compare(backbone: str, interface: str, scratch: Path, **chosen: object) -> N
         if interface == "Python":
             report(f"`{job.model.method}`", trained[[r.key for r in search]].sum() / cores, share)
     note = "accuracy {:.2f}, plain {:.2f}; estimated {:.0f} s".format(*np.mean(right, 0), estimate)
-    report(f"All methods, {backbone}, {interface}", ours, plain, note)
+    report(f"All methods, {backbone}, {len(study.runs)} runs, {interface}", ours, plain, note)
 
 
 def run(scratch: Path) -> None:
     sizes = {"max_train_images": 64, "max_validation_images": 16, "max_test_images": 32}
     data = digits(scratch / "digits", 12, side=112)
-    compare("dinov2-small", "Python", scratch, data=data, epochs=3, **sizes)
-    compare("vit-tiny", "papermill", scratch, data=data, epochs=3, **sizes)
+    compare("vit-tiny", "Python", scratch, data=data, epochs=3, **sizes)
+    sizes |= {"max_train_images": 32, "image_size": 56, "seeds": [1]}
+    compare("dinov2-small", "papermill", scratch, data=data, epochs=3, **sizes)

@@ -4,13 +4,16 @@ medlib is charged for everything from an empty store. The plain loop is charged 
 it trains a sample of the runs, one process a core, and its rate is applied to the rest.
 """
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from benchmarks import plain_loop
 from benchmarks.measure import digits, report, study_seconds
 from medlib.studies import ImageCLEF, MedMNISTViews
+from medlib.train.processor import product_type
 
 GRID = {"preset": "laptop", "sampling_percents": [100], "ood_levels": [0, 100], "device": "cpu"}
 CELLS = [["2", "m0"], ["3", "m1"], ["5", "m2"]]
@@ -46,15 +49,14 @@ def compare(
 
 def run(scratch: Path) -> None:
     grey, colour = digits(scratch / "L", 75, "L"), digits(scratch / "RGB", 60)
-    compare("32 px grey", MedMNISTViews, scratch, data=grey, cells=CELLS)
-    compare(
-        "32 px specialists", MedMNISTViews, scratch, data=grey, models=["specialized"], seeds=[1, 2]
-    )
-    compare("32 px colour", MedMNISTViews, scratch, data=colour, cells=CELLS)
-    small = {"data": grey, "cells": CELLS, "seeds": [1]}
-    compare("32 px grey, small", MedMNISTViews, scratch, "papermill", **small)
-    compare("32 px grey, float32", MedMNISTViews, scratch, **small, precision="float32")
-    large = {"data": digits(scratch / "224", 21, side=224), "image_size": 224, "seeds": [1, 2]}
-    compare(
-        "224 px", ImageCLEF, scratch, **large, models=["multi-domain"], ood_levels=[0], epochs=2
-    )
+    views = partial(compare, kind=MedMNISTViews, scratch=scratch)
+    views("32 px grey", data=grey, cells=CELLS, seeds=[1, 2])
+    views("32 px specialists", data=grey, models=["specialized"], seeds=[1])
+    views("32 px colour", data=colour, cells=CELLS, seeds=[1])
+    small = {"data": grey, "cells": CELLS, "seeds": [1], "sampling_percents": [25]}
+    views("32 px grey, small", interface="papermill", **small)
+    if product_type("mixed", torch.device("cpu")) != torch.float32:
+        views("32 px grey, float32", data=grey, cells=CELLS, seeds=[1], precision="float32")
+    large = {"data": digits(scratch / "224", 10, side=224), "image_size": 224, "seeds": [1, 2]}
+    large |= {"models": ["multi-domain"], "ood_levels": [0], "epochs": 3}
+    compare("224 px", ImageCLEF, scratch, **large)

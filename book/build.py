@@ -18,7 +18,7 @@ import nbformat
 import yaml
 
 from medlib.errors import MedlibError
-from medlib.report import claims, datasets, remedies
+from medlib.report import claims, datasets
 from medlib.studies import STUDIES
 from medlib.studies.recordings import Recording
 
@@ -90,7 +90,6 @@ def claims_page(scratch: Path) -> str:
             )
             lines.append(f"| {said} | {evidence} | {{bdg-{badge}}}`{verdict}` |")
         lines.append("")
-    remedies.trade_off(results("beyond_shortcut")).save(scratch, "headline")
     return "\n".join(lines)
 
 
@@ -112,7 +111,7 @@ def build(folder: Path, offline: bool = False, trained: dict[str, dict] = TRAINE
     """Works on a copy of the sources under `folder`. Returns the front page."""
     source = folder / "source"
     shutil.rmtree(source, ignore_errors=True)
-    skipped = shutil.ignore_patterns("_build", "recorded", "*.py", "__pycache__")
+    skipped = shutil.ignore_patterns("_build", "*.csv", "*.json", "*.py", "__pycache__")
     shutil.copytree(BOOK, source, ignore=skipped)
     (source / "runs").mkdir()
     (source / "runs/claims.md").write_text(claims_page(source / "runs"), encoding="utf-8")

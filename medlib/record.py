@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from medlib.errors import MedlibError
+from medlib.report import curves
 from medlib.studies import STUDIES
-from medlib.studies.recordings import ABOUT, Recording, declarations
+from medlib.studies.recordings import ABOUT, FOLDER, Recording, declarations
 
 WORK = Path("results/recording")
+HEADLINE = "medmnist_views"  # the recording whose figure opens the README and the book
 
 
 def located(parameters: dict[str, Any], data: Path) -> dict[str, Any]:
@@ -33,8 +35,7 @@ def record(name: str, data: Path) -> None:
         tuning = located(declarations()["stand_ins"][expert], data)
         STUDIES["your_task"](**tuning, out=WORK / expert).run()
         parameters["medical_backbone"] = WORK / expert / "model"
-    study = kind(**parameters, out=out)
-    study.run()
+    results = kind(**parameters, out=out).run()
     about = json.loads((out / ABOUT).read_text(encoding="utf-8"))
     about["fingerprint"] = kind.declared(recording).fingerprint()
     if name == recording.study:
@@ -47,6 +48,8 @@ def record(name: str, data: Path) -> None:
     for table in about["tables"]:
         shutil.copy(out / f"{table}.csv", recording.folder)
     (recording.folder / ABOUT).write_text(json.dumps(about, indent=1), encoding="utf-8")
+    if name == HEADLINE and (plot := curves.auc_by_level(results)):
+        (FOLDER / "headline.png").write_bytes(plot.png())
 
 
 if __name__ == "__main__":

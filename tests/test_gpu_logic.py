@@ -37,7 +37,8 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, kernel, types, arguments=(), options=None):
         assert kernel is not torch.ops.aten._local_scalar_dense.default, "a graph cannot be read"
         result = kernel(*arguments, **options or {})
-        if kernel.namespace == "aten" and not kernel.is_view:
+        views = kernel.is_view or torch.Tag.inplace_view in kernel.tags
+        if kernel.namespace == "aten" and not views:
             self.kernels.append((partial(kernel, *arguments, **options or {}), result))
         return result
 
@@ -48,7 +49,7 @@ class Recording(TorchDispatchMode):
         for kernel, recorded in self.kernels * (self.replays > 1):
             for old, new in zip(tree_leaves(recorded), tree_leaves(kernel()), strict=True):
                 if isinstance(old, torch.Tensor) and old is not new:
-                    old.data.copy_(new)
+                    old.data.copy_(new.reshape_as(old))
 
 
 @pytest.fixture
@@ -152,8 +153,8 @@ def test_blocks_compile_whole_and_train_the_same(make_task_job, monkeypatch, met
 
 def test_the_gpu_check_runs_in_miniature_on_what_a_bare_node_has(tmp_path):
     absent = "joblib psutil pydantic sklearn scipy skimage matplotlib platformdirs submitit peft"
-    for name in absent.split():
-        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    hide = f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))"
+    (tmp_path / "sitecustomize.py").write_text(hide)
     command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu:0", "--miniature"]
     done = subprocess.run(
         command, cwd=ROOT, env={"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True

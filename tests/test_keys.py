@@ -104,5 +104,5 @@ def test_a_new_option_that_is_off_changes_no_key(make_study):
 
     run = next(iter(make_study(epochs=25).runs.values()))
 
-    assert replace(run, recipe=LaterRecipe()).key == run.key
-    assert replace(run, recipe=LaterRecipe(smoothing=0.0)).key != run.key
+    assert replace(run, recipe=LaterRecipe(precision="float32")).key == run.key
+    assert replace(run, recipe=LaterRecipe(precision="float32", smoothing=0.0)).key != run.key

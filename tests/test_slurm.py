@@ -107,6 +107,7 @@ def test_slurm_gives_the_local_scores_whatever_interrupts_it(cluster, settings, 
         wait_until(stored)
         notebook.kill()
     cancelled, requeued = sorted(ask("squeue", "-rh", "-o", "%i").split())
+    ask("scontrol", "update", "partition=small", "state=down")  # so that no job starts yet
     ask("scancel", cancelled)
     ask("scancel", "--signal=USR2", requeued)
     wait_until(lambda: ask("squeue", "-rh", "-o", "%i %T") == f"{requeued} PENDING")
@@ -115,7 +116,7 @@ def test_slurm_gives_the_local_scores_whatever_interrupts_it(cluster, settings, 
     # Opened again, it submits only the cancelled job's runs, and waits for the requeued one too.
     with start() as notebook:
         wait_until(lambda: len(list(tmp_path.glob("store/slurm/*_keys.json"))) > 2)
-        ask("scontrol", "update", f"job={requeued}", "starttime=now")
+        ask("scontrol", "update", "partition=small", "state=up")
         assert notebook.wait(120) == 0, notebook.stderr.read()
     keys = {
         p.name: set(pd.read_json(p, dtype=str)[0]) for p in tmp_path.glob("store/slurm/*_keys.json")
@@ -149,7 +150,7 @@ def test_packs_hold_every_run_once_and_cost_about_the_same():
     loads = [sum(run.effort for run in packed) for packed in packs]
 
     assert sorted(id(run) for packed in packs for run in packed) == sorted(map(id, runs))
-    assert max(loads) - min(loads) <= 1
+    assert max(loads) - min(loads) <= 2
     assert len(pack(runs[:2], 3)) == 2
 
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from medlib.errors import InputError
+from medlib.errors import InputError, listing
 from medlib.models.backbones import CONFIG, WEIGHTS, read_config, sha256
 from medlib.models.classifier import Classifier
 from medlib.models.methods import STOCK
@@ -54,6 +54,9 @@ def save_model(model: Classifier, job: Job, folder: Path) -> None:
 
 
 def load_model(folder: Path, device: torch.device) -> SavedModel:
+    inside = sorted(str(c.parent) for c in folder.glob(f"*/{CONFIG}") if c.parent.name != SECOND)
+    if inside and not (folder / CONFIG).exists():
+        raise InputError(f"{folder} is not itself a model. Choose from {listing(inside)}.")
     try:
         config = read_config(folder)
         about, classes = config["medlib"], config["label_names"]

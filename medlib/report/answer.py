@@ -8,7 +8,8 @@ import pandas as pd
 from medlib.data.grid import POOLED, SPECIALIZED, Plan
 from medlib.report import bootstrap
 from medlib.report.grid_results import GridResults
-from medlib.report.results import Notes, Table, seed_notes, with_interval
+from medlib.report.grid_scores import ALL_CELLS
+from medlib.report.results import Notes, Table, rows_where, seed_notes, with_interval
 from medlib.spec import Candidates, Run
 from medlib.store import Record, Store, best_on_validation
 
@@ -91,7 +92,7 @@ def recommend(plan: Plan, store: Store, records: dict[str, Record]) -> Recommend
 def answer(results: GridResults, recommendation: Recommendation | None) -> Notes:
     """Test scores describe the choice. They do not make it."""
     most = results.accuracy.x.max()
-    table = results.differences.query("x == @most and view == @ALL_CELLS and leader == @POOLED")
+    table = rows_where(results.differences, x=most, view=ALL_CELLS, leader=POOLED)
     table = table.sort_values("model", key=lambda names: names != SPECIALIZED, kind="stable")
     lines, highest = [], table.ood_level.max()
     for level, metric, scene in (
@@ -185,8 +186,8 @@ def _lead(rival: str, mean: float, low: float, high: float) -> str:
 
 
 def _pooled_recall(results: GridResults, x: float, level: float) -> str:
-    table = results.accuracy.query("x == @x and view == @ALL_CELLS and ood_level == @level")
-    table = table[table.model == POOLED].dropna(subset="mean").set_index("metric")
+    table = rows_where(results.accuracy, x=x, view=ALL_CELLS, ood_level=level, model=POOLED)
+    table = table.dropna(subset="mean").set_index("metric")
     if not {"ood_accuracy", "id_same_domain"} <= set(table.index):
         return ""
     recall, chance = table.loc["ood_accuracy"], 1 / results.class_count

@@ -5,7 +5,7 @@ from importlib.resources import files
 import numpy as np
 import pandas as pd
 
-from medlib.report.results import Table, seed_notes, with_interval, with_spread
+from medlib.report.results import Table, rows_where, seed_notes, with_interval, with_spread
 from medlib.report.task_results import TaskResults
 
 PAPER = "A Large-scale Medical Visual Task Adaptation Benchmark"
@@ -16,7 +16,7 @@ TABLE_7_UNSEEN_SHARE = 60 / 160
 
 def published(number: int) -> Table:
     """A table of the paper, as cited data."""
-    values = _published_values().query("table == @number")
+    values = rows_where(_published_values(), table=number)
     frame = _wide(values, ["row", "total"], "column").rename(columns={"row": ""})
     frame = frame.loc[:, frame.ne("").any()]
     return Table(frame, f"Cited, not measured here: Table {number} of “{PAPER}”, with ViT-B.")

@@ -13,7 +13,7 @@ from medlib.data.grid import POOLED, SPECIALIZED, UPSAMPLED
 from medlib.report import bootstrap
 from medlib.report.grid_results import GridResults
 from medlib.report.grid_scores import ALL_CELLS
-from medlib.report.results import Results, Table, with_interval
+from medlib.report.results import Results, Table, rows_where, with_interval
 from medlib.report.task_results import TaskResults
 
 SUPPORTED, REFUTED, UNDECIDED = "supported", "not supported", "undecided at this scale"
@@ -67,9 +67,7 @@ def _grid(
     """The first matching row, which is that of the first series and the least data."""
 
     def measure(results: GridResults) -> Estimate:
-        rows = getattr(results, table)
-        for column, value in (where | {"view": ALL_CELLS}).items():
-            rows = rows[rows[column] == value]
+        rows = rows_where(getattr(results, table), view=ALL_CELLS, **where)
         return tuple(rows[["mean", "low", "high"]].iloc[0] - less_chance / results.class_count)
 
     return measure

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from medlib.report.grid_results import GridResults, lead_names
 from medlib.report.grid_scores import ALL_CELLS
+from medlib.report.results import rows_where
 from medlib.report.style import (
     CHANCE,
     GUIDE,
@@ -94,7 +95,7 @@ def accuracy_by_amount(
 @styled
 def accuracy_by_series(results: GridResults) -> Plot:
     """Figure 9: ID accuracy at the lowest level, a panel for each distribution."""
-    table = results.accuracy.query("view == @ALL_CELLS and metric == 'id_accuracy'")
+    table = rows_where(results.accuracy, view=ALL_CELLS, metric="id_accuracy")
     table = table[table.ood_level == table.ood_level.min()]
     figure, axes = panels(results.title, 1, len(results.x_labels), 2.7, sharey=True)
     for axis, (name, rows) in zip(axes.flat, table.groupby("series", sort=False), strict=True):
@@ -110,11 +111,10 @@ def recall_by_level(results: GridResults) -> Plot:
     table = results.auc[results.auc.metric == "ood_accuracy"]
     level = table.ood_level.max()
     figure, [[overall, each, cost]] = panels(results.title, 1, 3, 2.7, sharey=True)
-    _model_lines(
-        cost, results.auc.query("view == @ALL_CELLS and metric == 'id_same_domain'"), "ood_level"
-    )
+    others = rows_where(results.auc, view=ALL_CELLS, metric="id_same_domain")
+    _model_lines(cost, others, "ood_level")
     _model_lines(overall, table[table.view == ALL_CELLS], "ood_level")
-    for model, rows in table.query("view != @ALL_CELLS and ood_level == @level").groupby("model"):
+    for model, rows in rows_where(table[table.view != ALL_CELLS], ood_level=level).groupby("model"):
         places = np.arange(len(rows))
         each.plot(places, 100 * rows["mean"], linestyle="", **model_style(model))
         each.vlines(places, 100 * rows.low, 100 * rows.high, color=model_style(model)["color"])

@@ -6,7 +6,7 @@ import pandas as pd
 from medlib.data.grid import CORRECTED, MATCHED, POOLED, SPECIALIZED
 from medlib.report.grid_results import GridResults
 from medlib.report.grid_scores import ALL_CELLS
-from medlib.report.results import Table, seed_notes, with_interval
+from medlib.report.results import Table, rows_where, seed_notes, with_interval
 from medlib.report.style import CHANCE, Plot, model_style, panels, styled
 
 TRADED = {
@@ -47,7 +47,7 @@ def gains(results: GridResults) -> Table | None:
     if leads.empty:
         return None
     level = leads.ood_level.max()
-    table = _overall(leads, level).query("metric in @TRADED")
+    table = rows_where(_overall(leads, level), metric=list(TRADED))
     table = table.assign(metric=table.metric.map(TRADED))
     if level and 0 in set(leads.ood_level):
         whole = _overall(leads, 0).query("metric == 'id_accuracy'")
@@ -65,7 +65,7 @@ def gains(results: GridResults) -> Table | None:
 
 def target(results: GridResults) -> Table | None:
     """Whether the corrected model is a gain, and not only a trade."""
-    leads = results.auc_differences.query("leader == @CORRECTED and model == @POOLED")
+    leads = rows_where(results.auc_differences, leader=CORRECTED, model=POOLED)
     if not {0, 100} <= set(leads.ood_level):
         return None
     recalls = _overall(results.auc, 100).query("metric == 'ood_accuracy'").set_index("model")
@@ -97,7 +97,7 @@ def target(results: GridResults) -> Table | None:
 
 def remaining_gap(results: GridResults) -> Table | None:
     """The pooled model's lead before and after specialists are given its number of steps."""
-    table = results.differences.query("view == @ALL_CELLS and model in [@SPECIALIZED, @MATCHED]")
+    table = rows_where(results.differences, view=ALL_CELLS, model=[SPECIALIZED, MATCHED])
     if table.model.nunique() < 2:
         return None
     inside = (table.metric == "id_accuracy") & (table.ood_level == table.ood_level.min())
@@ -123,7 +123,7 @@ def remaining_gap(results: GridResults) -> Table | None:
 
 
 def _overall(table: pd.DataFrame, level: float) -> pd.DataFrame:
-    return table[(table.view == ALL_CELLS) & (table.ood_level == level)]
+    return rows_where(table, view=ALL_CELLS, ood_level=level)
 
 
 def _text(row: pd.Series) -> str:

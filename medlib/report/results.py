@@ -78,6 +78,13 @@ class Results:
         raise NotImplementedError
 
 
+def rows_where(table: pd.DataFrame, **values: Any) -> pd.DataFrame:
+    """The rows whose columns have these values. A list stands for any of its items."""
+    for column, value in values.items():
+        table = table[table[column].isin(value if isinstance(value, list) else [value])]
+    return table
+
+
 def with_spread(mean: float, sd: float) -> str:
     """In percent."""
     spread = "" if np.isnan(sd) else f" ± {100 * sd:.1f}"

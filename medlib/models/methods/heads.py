@@ -1,5 +1,7 @@
 """Heads on frozen pooled features."""
 
+from typing import Self
+
 from torch import Tensor, nn
 
 from medlib.models.networks import Networks
@@ -14,6 +16,14 @@ class Linear(Adapted):
 
     def from_prefix(self, features: Tensor) -> Tensor:
         return self.head(features)
+
+    def train(self, mode: bool = True) -> Self:
+        """The tower acts alike in both modes, and walking it costs as much as several steps."""
+        self.training = mode
+        for part in self.children():
+            if part is not self.tower:
+                part.train(mode)
+        return self
 
 
 class MLP3(Linear):
