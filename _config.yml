@@ -24,4 +24,6 @@ sphinx:
     html_context: {default_mode: auto}
     html_theme_options: {navbar_persistent: []}  # without it the phone menu does not open
     myst_heading_anchors: 2
+    nb_code_prompt_show: Show more
+    nb_code_prompt_hide: Show less
     nb_merge_streams: true

@@ -2,6 +2,7 @@
 
 import html
 import itertools
+import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ from medlib.report.style import Plot
 from medlib.studies.study import Study
 
 Exhibit = Plot | Table | Notes | Explorer | str | None
+INTERVAL = re.compile(r"\((−?[\d.]+) to (−?[\d.]+)\)")
 
 
 class Page:
@@ -164,7 +166,8 @@ def _notes(notes: Notes, style: str = "", fold: bool = False) -> None:
 def _table(table: Table) -> None:
     if not table.frame.empty:
         options: dict[str, Any] = {"index": False, "na_rep": "", "float_format": "{:.4g}".format}
-        markup = table.frame.to_html(border=0, **options)
+        markup = INTERVAL.sub(r"(\1&nbsp;to&nbsp;\2)", table.frame.to_html(border=0, **options))
+        markup = markup.replace(" ± ", "&nbsp;±&nbsp;")
         caption = f'<p class="caption">{html.escape(table.caption)}</p>'
         _show(
             f'{caption}<div class="scrolls">{markup}</div>',

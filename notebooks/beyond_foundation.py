@@ -93,6 +93,11 @@ page.summary()
 # %%
 page.result("trade_off", remedies.trade_off)
 page.result("held_out_recall", grids.held_out_recall)
+
+# %% [markdown]
+# Choose another amount of data, or another level:
+
+# %%
 page.result("explorer", explorers.grid)
 
 # %% [markdown]

@@ -99,6 +99,11 @@ page.result("target", remedies.target)
 
 # %%
 page.result("held_out_recall", grids.held_out_recall)
+
+# %% [markdown]
+# Choose another amount of data, or another level:
+
+# %%
 page.result("explorer", explorers.grid)
 
 # %% [markdown]

@@ -101,6 +101,11 @@ page.train()
 page.result("figure_7", curves.auc_by_level)
 page.summary()
 page.result("held_out_recall", grids.held_out_recall)
+
+# %% [markdown]
+# Choose another amount of data, or another level:
+
+# %%
 page.result("explorer", explorers.grid)
 
 # %% [markdown]

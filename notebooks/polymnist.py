@@ -118,6 +118,11 @@ page.train()
 page.result("figure_3", curves.auc_by_level, series="uneven")
 page.summary()
 page.result("held_out_recall", grids.held_out_recall)
+
+# %% [markdown]
+# Choose another amount of data, or another level:
+
+# %%
 page.result("explorer", explorers.grid)
 
 # %% [markdown]

@@ -99,6 +99,11 @@ page.summary()
 
 # %%
 page.result("held_out_recall", grids.held_out_recall)
+
+# %% [markdown]
+# Choose another amount of data, or another level:
+
+# %%
 page.result("explorer", explorers.grid)
 
 # %% [markdown]

@@ -63,7 +63,7 @@ def test_the_offline_book_is_whole_and_its_widgets_work(miniature, miniature_tas
             expect(figure).to_be_visible()
             for menu in page.locator(".widget-vbox select").all():
                 before = figure.get_attribute("src")
-                menu.select_option(index=0)
+                menu.select_option(index=1)
                 expect(figure).not_to_have_attribute("src", before)
 
     for link in map(urlsplit, links):

@@ -25,13 +25,9 @@ class Explorer:
     choices: Mapping[str, Mapping[str, Any]]
 
     def widget(self) -> ipywidgets.Widget:
-        """It opens on the last option of each menu."""
         menus = [
             ipywidgets.Dropdown(
-                options=list(options),
-                index=len(options) - 1,
-                description=label,
-                layout={"max_width": "95%"},
+                options=list(options), description=label, layout={"max_width": "95%"}
             )
             for label, options in self.choices.items()
         ]
@@ -51,7 +47,7 @@ def grid(results: GridResults) -> Explorer:
     """Each cell's recall, by the amount of data and the OOD level."""
     amounts = grids.amounts_of(results)
     names = list(amounts)[::-1][:: -(-len(amounts) // MOST_AMOUNTS)][::-1]
-    levels = {f"{level:g}": level for level in results.scores.ood_level.unique()}
+    levels = {f"{level:g}": level for level in results.scores.ood_level.unique()[::-1]}
     choices = {"Data": {name: amounts[name] for name in names}, "OOD level": levels}
     return Explorer(partial(grids.held_out_recall, results), choices)
 

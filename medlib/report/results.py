@@ -78,7 +78,7 @@ class Results:
         raise NotImplementedError
 
 
-def rows_where(table: pd.DataFrame, **values: Any) -> pd.DataFrame:
+def rows_where(table: pd.DataFrame, /, **values: Any) -> pd.DataFrame:
     """The rows whose columns have these values. A list stands for any of its items."""
     for column, value in values.items():
         table = table[table[column].isin(value if isinstance(value, list) else [value])]

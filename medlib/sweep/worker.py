@@ -13,6 +13,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Generator
+from typing import Any
 
 PROGRESS_SECONDS = 0.1
 
@@ -60,7 +61,7 @@ def main(device_name: str) -> None:
         _serve(requests, start, answer)
 
 
-def _serve(requests: queue.SimpleQueue, start: Callable[..., Generator], answer: Callable) -> None:
+def _serve(requests: queue.SimpleQueue, start: Callable[..., Any], answer: Callable) -> None:
     from medlib.errors import RunError
 
     active: dict[int, Generator] = {}
