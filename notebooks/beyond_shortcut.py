@@ -143,6 +143,18 @@ page.beside("beyond_shortcut-polymnist", remedies.trade_off, remedies.target)
 page.beside("beyond_shortcut-vqamed", remedies.trade_off, remedies.target)
 
 # %% [markdown]
+# ## What it means
+#
+# On BRISC the correction is a gain and not only a trade: it lifts the missing cell from below chance
+# to well above it, and the whole view a little. It doubled the held-out recall on the development
+# split, but falls just short of that on test.
+#
+# The gain does not carry over whole. On digits the pooled model already recalls most of a missing
+# cell; the correction adds to that, does not clearly help the domain, and may cost a little when
+# nothing is missing. On VQA-Med the recall doubles, but only to about chance. So use it where a cell
+# is missing and matters, and check it with `your_grid`.
+
+# %% [markdown]
 # ## Run it at the paper's scale
 #
 # ```bash

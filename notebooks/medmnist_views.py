@@ -132,7 +132,13 @@ page.result("figure_b4", curves.accuracy_by_amount, by_view=True)
 # %% [markdown]
 # ## What it means
 #
-# In the book, the paper's claims are judged here by the recorded run.
+# The book's run is on brain MRI, with tumour types for organs. Pooling is ahead at every level, and
+# its lead in distribution shrinks as the data grows. So far the paper holds.
+#
+# But beating a specialist that scores 0 is not transfer. With a cell gone, the pooled model falls
+# below chance on it, and almost all that it does recall is *no tumour*. It has learned that a tumour
+# type never occurs in that view. `beyond_shortcut` takes this up, and `beyond_fair_specialists` asks
+# how much of the lead is only longer training.
 
 # %%
 page.verdicts()

@@ -18,7 +18,7 @@ from medlib.models.backbones import CONFIG, WEIGHTS, read_config, sha256
 from medlib.models.classifier import Classifier
 from medlib.models.methods import STOCK
 from medlib.models.networks import Networks, build
-from medlib.models.stock import Stock
+from medlib.models.stock import fastest_form
 from medlib.spec import Backbone, Job, ModelSpec, Preprocessing
 from medlib.store import publishing
 
@@ -68,7 +68,8 @@ def load_model(folder: Path, device: torch.device) -> SavedModel:
         backbones = tuple(Backbone(sha256(f / WEIGHTS), f.name, f) for f in folders)
         side = preprocessing.input_size
         if about["method"] == STOCK:
-            model: Classifier = Stock(Networks(backbones, side).stock(0)[0]).to(device)
+            network, _ = Networks(backbones, side).stock(0)
+            model: Classifier = fastest_form(network, side).to(device)
         else:
             spec = ModelSpec(backbones, about["method"], tuple(about["options"].items()))
             with torch.random.fork_rng(devices=[]):

@@ -5,6 +5,9 @@ import json
 import math
 import platform
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from queue import LifoQueue
 
 from medlib.errors import InputError, RunError
 from medlib.models.methods import METHODS
@@ -20,9 +23,7 @@ def estimate_seconds(runs: Sequence[Run], store: Store, devices: list[str]) -> f
     if not runs:
         return 0
     examples = {(run.model, run.recipe.preprocessing): run for run in runs}
-    together = 1 if devices[0] == "cpu" else devices.count(devices[0])
-    with Worker(devices[0]) as worker:
-        paces = {kind: _pace(run, store, worker, together) for kind, run in examples.items()}
+    paces = dict(zip(examples, _paces(list(examples.values()), store, devices), strict=True))
     costs, caches = [], {}
     for run in runs:
         pace, rows, recipe = paces[run.model, run.recipe.preprocessing], run.selection, run.recipe
@@ -50,9 +51,29 @@ def describe_duration(seconds: float) -> str:
     return f"{max(2, seconds):.0f} seconds"
 
 
+def _paces(runs: list[Run], store: Store, devices: list[str]) -> list[dict[str, float]]:
+    """Each CPU worker times its share. A GPU times one at once, as several that share it."""
+    on_cpu = devices[0] == "cpu"
+    count, together = (len(devices), 1) if on_cpu else (1, devices.count(devices[0]))
+    with ThreadPoolExecutor(count) as threads, ExitStack() as stack:
+        idle: LifoQueue[Worker] = LifoQueue()
+        for _ in range(count):
+            idle.put(stack.enter_context(Worker(devices[0])))
+
+        def on_a_worker(run: Run) -> dict[str, float]:
+            worker = idle.get()
+            try:
+                return _pace(run, store, worker, together)
+            finally:
+                idle.put(worker)
+
+        return list(threads.map(on_a_worker, runs))
+
+
 def _pace(run: Run, store: Store, worker: Worker, together: int) -> dict[str, float]:
-    """Timed once for each machine, model and image size."""
-    kind = settings(run.model), settings(run.recipe.preprocessing), run.recipe.precision
+    """Timed once for each machine, model, image size and batch size."""
+    recipe = run.recipe
+    kind = settings(run.model), settings(recipe.preprocessing), recipe.precision, recipe.batch_size
     key = digest_of(NUMERICS_VERSION, platform.node(), worker.device, together, kind)
     path = store.folder("paces") / f"{key}.json"
     with store.lock(key):

@@ -14,7 +14,7 @@ from medlib.train.learner import Learner
 from medlib.train.turns import Work, finish, wait_for
 
 # On a CPU: enough to reach full speed, and few enough that large images are timed in seconds.
-TIMED_PIXELS = 128 * 32 * 32
+TIMED_PIXELS, FEWEST_TIMED = 128 * 32 * 32, 6
 GPU_STEPS = 20
 
 
@@ -24,8 +24,8 @@ def measure_pace(device: torch.device, job: Job, together: int) -> dict[str, flo
     They are as one run sees them while `together` share the device.
     """
     recipe, on_cpu = job.recipe, device.type == "cpu"
-    large = max(8, TIMED_PIXELS // recipe.preprocessing.input_size**2)
-    large = large if on_cpu else max(8, recipe.batch_size)
+    most = TIMED_PIXELS // recipe.preprocessing.input_size**2 if on_cpu else recipe.batch_size
+    large = max(FEWEST_TIMED, min(most, recipe.batch_size))
     small, steps = max(SMALLEST_BATCH, large // 8), 1 if on_cpu else GPU_STEPS
     predicted = large if on_cpu else prediction_batch(recipe.preprocessing, device)
     examples = job.train.take(np.arange(max(large, predicted)) % len(job.train))
@@ -67,7 +67,7 @@ def measure_pace(device: torch.device, job: Job, together: int) -> dict[str, flo
 def _seconds(action: Callable[[], object]) -> float:
     """The first call pays for warming up, and is counted only if it is too slow to repeat."""
     times: list[float] = []
-    while len(times) < 4 and sum(times) < 2:
+    while len(times) < 4 and sum(times) < 1:
         start = time.perf_counter()
         action()
         times.append(time.perf_counter() - start)
