@@ -27,7 +27,8 @@ from medlib.train import loop, processor
 from medlib.train.turns import finish
 
 # Of the logits' size. Training magnifies rounding, so the compared runs are short and slow.
-FLOAT32_TOLERANCE, MIXED_TOLERANCE, ACCURACY_TOLERANCE = 0.02, 0.2, 0.05
+FLOAT32_TOLERANCE, MIXED_TOLERANCE = 0.02, 0.2
+LEARNING_TOLERANCE, ACCURACY_TOLERANCE = 0.1, 0.05
 SLOW = 1e-5
 TINY_RESNET = {"channels": (16, 16, 16, 16), "layers": (1, 1, 1, 1)}
 TINY_VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 2, "num_heads": 2}
@@ -86,26 +87,39 @@ class Bench:
         self.failed |= not error <= tolerance
         print(f"{'ok' if error <= tolerance else 'FAILED':7}{name}: off by {error:.1e}", flush=True)
 
+    def check_learning(self, name: str, runs: list[Run]) -> list:
+        """What training adds to the logits, together and replayed against alone and plainly.
+
+        The logits themselves would hardly show a step that did nothing. Returns the plain ones.
+        """
+        exact = {"precision": "float32"}
+        before, plain = (
+            [self.logits([run], plain=True, **exact, **changes)[0] for run in runs]
+            for changes in ({"learning_rate": 0.0}, {})
+        )
+        found = self.logits(runs, **exact)
+        self.check(name, np.subtract(found, before), np.subtract(plain, before), LEARNING_TOLERANCE)
+        return plain
+
     def check_resnet(self) -> None:
         rows = invented.bands(self.folder, 28, (300, 8, 256))
         recipe = Recipe(shift_fraction=0.1, learning_rate=SLOW, epochs=4, precision="float32")
         runs = [Run(rows, ModelSpec((self.resnet,)), recipe, seed) for seed in range(4)]
-        exact = [self.logits([run], plain=True)[0] for run in runs]
+        exact = self.check_learning("four graphs at once", runs)
         self.check(
             "float32 against the CPU", exact[:1], self.logits(runs[:1], "cpu"), FLOAT32_TOLERANCE
         )
-        self.check("four graphs at once", self.logits(runs), exact, FLOAT32_TOLERANCE)
         self.check("mixed precision", self.logits(runs, precision="mixed"), exact, MIXED_TOLERANCE)
 
     def check_methods(self) -> None:
         rows = invented.bands(self.folder, self.side, (16, 4, 16))
         for method in self.methods:
             run = self.method_run(method, rows, batch_size=8, epochs=2, learning_rate=SLOW)
-            exact = self.logits([run], plain=True, precision="float32")
-            self.check(method, self.logits([run]), exact, MIXED_TOLERANCE)
+            exact = self.check_learning(method, [run])
+            self.check(f"{method}, mixed precision", self.logits([run]), exact, MIXED_TOLERANCE)
             if method == "adapter" and not self.miniature:
                 usual, processor.COMPILED_FROM_PIXELS = processor.COMPILED_FROM_PIXELS, 0
-                self.check("adapter, compiled", self.logits([run]), exact, MIXED_TOLERANCE)
+                self.check_learning("adapter, compiled", [run])
                 processor.COMPILED_FROM_PIXELS = usual
 
     def sweep_seconds(self, runs: list[Run], together: int) -> float:
@@ -161,13 +175,13 @@ if __name__ == "__main__":
         if not torch.cuda.is_available():
             sys.exit("There is no GPU here.")
         print(torch.cuda.get_device_name(arguments.device), "with torch", torch.__version__)
-        torch.cuda.set_device(arguments.device)
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), arguments.device, arguments.miniature)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with processor.at_full_speed(torch.device(arguments.device)):
             bench.check_resnet()
             bench.check_methods()
         torch.cuda.empty_cache()
+        torch.backends.cudnn.allow_tf32 = True  # torch's default, for the plain loop
         bench.time_sweep()
         bench.time_table()
     sys.exit(bench.failed)

@@ -1,5 +1,6 @@
 """The correction and its rivals, matched specialists, frozen features, and your_grid's answer."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from medlib.data.manifest import SPLITS
+from medlib.errors import InputError
+from medlib.models.saved import load_model
 from medlib.report import answer
 from medlib.spec import Correction
 from medlib.store import Record
@@ -132,14 +136,18 @@ def test_every_cut_of_the_grid_reads_one_cache_of_features(miniature_task, table
 @pytest.fixture
 def judged(miniature, tmp_path, monkeypatch):
     """`your_grid` on invented predictions, right as often as `skill[pooled, split]` says."""
-    saved = {}
-    monkeypatch.setattr(
-        "medlib.studies.your_grid.export_models", lambda runs, *_: saved.update(runs)
-    )
+
+    def export(runs, *_):
+        for folder in runs:
+            folder.mkdir(parents=True)
+            (folder / "config.json").touch()
+
+    monkeypatch.setattr("medlib.studies.your_grid.export_models", export)
     data = write_table(tmp_path / "many", grid_rows(train=80, test=40, domains=["a/1", "b"]))
 
-    def run(skill):
-        study = YourGrid(**miniature, data=data, sampling_percents=[100], ood_levels=[0, 100])
+    def run(skill, **changes):
+        grid = {"data": data, "sampling_percents": [100], "ood_levels": [0, 100]}
+        study = YourGrid(**miniature | grid | changes)
         for key, planned in study.runs.items():
             pooled, logits = study.descriptions[key].startswith(POOLED), {}
             for split in "validation", "test":
@@ -149,7 +157,7 @@ def judged(miniature, tmp_path, monkeypatch):
             provenance = {"hardware": "none"}
             study.store.save(key, logits, Record([{"validation_score": 1}], 1, 1, {}, provenance))
         results = study.run()
-        folders = {str(folder.relative_to(study.out)) for folder in saved}
+        folders = {str(c.parent.relative_to(study.out)) for c in study.out.rglob("config.json")}
         return str(answer.answer(results, study.recommendation)), folders
 
     return run
@@ -159,12 +167,12 @@ def judged(miniature, tmp_path, monkeypatch):
     ("on_validation", "on_test", "phrases", "folders"),
     [
         ((0.5, 1), (1, 0.5), ["Specialise:", "pooling beats"], {"model/a_1", "model/b"}),
-        ((1, 0.5), (0.5, 1), ["Pool:", "specialized models beat pooling"], {"model"}),
+        ((1, 0.5), (0.5, 1), ["Pool:", "the specialized model beats pooling"], {"model"}),
         ((0.8, 0.8), (0.8, 0.8), ["Pool:", "present, there is no clear difference"], {"model"}),
     ],
 )
 def test_validation_chooses_the_model_and_test_only_describes_it(
-    judged, on_validation, on_test, phrases, folders
+    judged, on_validation, on_test, phrases, folders, tmp_path
 ):
     skill = {
         (pooled, split): value
@@ -175,13 +183,32 @@ def test_validation_chooses_the_model_and_test_only_describes_it(
 
     assert all(phrase in text for phrase in phrases), text
     assert saved == folders
+    if len(folders) > 1:
+        with pytest.raises(InputError, match=r"Choose from .*a_1, .*b"):
+            load_model(tmp_path / "out/model", CPU)
+
+
+def test_the_answer_scores_a_corrected_model_too(judged):
+    text, _ = judged(defaultdict(lambda: 0.8), models=[POOLED, CORRECTED])
+
+    assert f"no clear difference on test: the {CORRECTED} model leads pooling by 0.0" in text
+
+
+def test_too_few_patients_are_not_worded_as_a_tie(judged, tmp_path):
+    rows = grid_rows(train=40, test=20)
+    rows["patient"] = np.where(rows.split == "test", "one", rows.index.astype(str))
+    skill = {(pooled, split): 0.5 + pooled / 2 for pooled in (0, 1) for split in SPLITS}
+    text, _ = judged(skill, data=write_table(tmp_path / "few", rows))
+
+    assert "by 50.0 points, on too few test patients" in text
+    assert "no clear difference" not in text
 
 
 @pytest.mark.parametrize(
     ("images", "recalls", "expected"),
     [
-        ([0, 20, 120], [0.1, 0.4, 0.9], "about 110"),
-        ([0, 20, 120], [0.9, 0.75, 0.85], "about 70"),
+        ([0, 20, 120], [0.1, 0.4, 0.9], "about 110 (20 to 120)"),
+        ([0, 20, 120], [0.9, 0.75, 0.85], "about 70 (20 to 120)"),
         ([10, 100], [0.88, 0.9], "10 or fewer"),
         ([0, 100], [0.88, 0.9], "none"),
         ([100], [0.9], "not measured"),

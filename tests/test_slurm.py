@@ -16,6 +16,7 @@ import pytest
 
 from medlib.errors import InputError
 from medlib.studies import MedMNISTViews
+from medlib.sweep.devices import worker_devices
 from medlib.sweep.slurm import pack
 
 pytestmark = pytest.mark.xdist_group("slurm")
@@ -144,6 +145,13 @@ def test_failures_and_jobs_that_never_ran_are_reported(cluster, settings):
         MedMNISTViews(**one | {"slurm": {"partition": "none"}}, seeds=[2]).run()
 
 
+def test_a_job_starts_no_more_workers_than_its_memory_holds(monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda **_: 16)
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "2000")
+
+    assert worker_devices("cpu", None) == ["cpu"]
+
+
 def test_packs_hold_every_run_once_and_cost_about_the_same():
     runs = [SimpleNamespace(effort=effort) for effort in [90, 50, 40, *range(1, 21)]]
     packs = pack(runs, 3)
@@ -170,7 +178,7 @@ def test_slurm_options_as_people_type_them(make_study, given, minutes, options):
     assert (slurm.time, slurm.sbatch) == (minutes, options)
 
 
-@pytest.mark.parametrize("given", [{"time": 14400}, {"array": "0-3"}, {"mem": "1G\nrm x"}, "gpu"])
+@pytest.mark.parametrize("given", [{"time": 4500}, {"array": "0-3"}, {"mem": "1G\nrm x"}, "gpu"])
 def test_unclear_slurm_options_are_refused(make_study, given):
     with pytest.raises(InputError, match=r"^slurm: "):
         make_study(slurm=given)

@@ -103,6 +103,8 @@ class Adapted(Classifier):
         return self.tower(images)
 
     def compile_blocks(self) -> None:
+        # A worker's runs share one cache, and each method and batch length adds several variants.
+        torch._dynamo.config.recompile_limit = 128
         for tower in self.backbones():
             if isinstance(tower, Tower):
                 tower.run_block = torch.compile(_run_block)

@@ -28,7 +28,8 @@ class Recommendation:
 def finalists(plan: Plan) -> dict[str, list[list[Candidates]]]:
     """At level 0 with the most data: each model's parts, for each seed. Pooled models come first.
 
-    An upsampled specialist is left out, since it has images that the others were denied.
+    Specialists are left out if they are upsampled, with images that the others were denied, or if
+    some domain has none.
     """
     design = plan.design
     most = max(design.amounts, key=lambda amount: amount.train.sum())
@@ -43,7 +44,8 @@ def finalists(plan: Plan) -> dict[str, list[list[Candidates]]]:
             )
             for seed in design.seeds
         ]
-        if all(by_seed) and not design.models[name].upsampled:
+        needed = 1 if design.models[name].pooled else len(design.manifest.domains)
+        if min(map(len, by_seed)) >= needed and not design.models[name].upsampled:
             found[name] = by_seed
     return found
 
@@ -53,14 +55,14 @@ def recommend(plan: Plan, store: Store, records: dict[str, Record]) -> Recommend
 
     Each specialist has chosen its own epoch on these images, which flatters it a little.
     """
-    manifest = plan.design.manifest
+    manifest, entered = plan.design.manifest, finalists(plan)
+    searches = [c for by_seed in entered.values() for parts in by_seed for c in parts]
+    if not searches or not all(best_on_validation(c, records) for c in searches):
+        return None
     chosen = {
         name: [[run for c in parts if (run := best_on_validation(c, records))] for parts in by_seed]
-        for name, by_seed in finalists(plan).items()
-        if all(best_on_validation(c, records) for parts in by_seed for c in parts)
+        for name, by_seed in entered.items()
     }
-    if not chosen:
-        return None
     # (seeds, the manifest's rows): 1 where right, and blank where a model has no answer.
     hits = {name: np.full((len(runs), len(manifest.rows)), np.nan) for name, runs in chosen.items()}
     for name, by_seed in chosen.items():
@@ -71,7 +73,9 @@ def recommend(plan: Plan, store: Store, records: dict[str, Record]) -> Recommend
                 of_seed[manifest.scored(rows)] = right[run.selection.validation.examples().scored()]
     first, *rivals = chosen
     winner, best_low = first, 0.0
-    reason = "no other model is clearly better on validation" if rivals else "it has no rival here"
+    reason = "no other model is clearly better on validation"
+    if not rivals:
+        reason = "it is the only one here that covers every domain"
     for rival in rivals:
         leads = _mean_cell_recall(hits[rival] - hits[first], plan)
         low, high = bootstrap.interval(leads)
@@ -92,7 +96,7 @@ def recommend(plan: Plan, store: Store, records: dict[str, Record]) -> Recommend
 def answer(results: GridResults, recommendation: Recommendation | None) -> Notes:
     """Test scores describe the choice. They do not make it."""
     most = results.accuracy.x.max()
-    table = rows_where(results.differences, x=most, view=ALL_CELLS, leader=POOLED)
+    table = rows_where(results.differences, x=most, view=ALL_CELLS)
     table = table.sort_values("model", key=lambda names: names != SPECIALIZED, kind="stable")
     lines, highest = [], table.ood_level.max()
     for level, metric, scene in (
@@ -100,11 +104,10 @@ def answer(results: GridResults, recommendation: Recommendation | None) -> Notes
         (highest or None, "ood_accuracy", f"On a cell that lacks {highest:g}% of its images"),
     ):
         for row in table[(table.ood_level == level) & (table.metric == metric)].itertuples():
-            lines.append(f"{scene}, {_lead(row.model, row.mean, row.low, row.high)}.")
+            lines.append(f"{scene}, {_lead(row.leader, row.model, row.mean, row.low, row.high)}.")
     if highest > 0 and (recall := _pooled_recall(results, most, highest)):
         lines.append(recall)
-    if caveat := seed_notes(results.accuracy.seeds.iloc[0])[1]:
-        lines.append(f"Brackets hold 95% intervals.{caveat}")
+    lines.append(f"Brackets hold 95% intervals.{seed_notes(results.accuracy.seeds.iloc[0])[1]}")
     if not recommendation:
         return Notes("No model is saved: that takes finished trainings at level 0.", lines)
     pooled = "" in recommendation.runs
@@ -145,9 +148,8 @@ def weakest_cells(results: GridResults, recommendation: Recommendation | None) -
     return Table(
         pd.DataFrame(rows),
         f"The {recommendation.model} model's weakest cells, and the training images that each "
-        f"needs to come within {100 * NEAR_ENOUGH:.0f} points of this recall. A cell that needs "
-        "nearly all that it has is still gaining from more. One that needs few is held back by "
-        "something else.",
+        f"needs to come within {100 * NEAR_ENOUGH:.0f} points of this recall. That figure is "
+        "interpolated between the two sizes in brackets, and more ood_levels would narrow them.",
     )
 
 
@@ -160,7 +162,9 @@ def images_needed(images: np.ndarray, recalls: np.ndarray) -> str:
     if not len(short := np.flatnonzero(curve < enough)):
         return f"{curve.index[0]:,} or fewer" if curve.index[0] else "none"
     last = curve.iloc[short[-1] :][:2]
-    return f"about {np.interp(enough, last, last.index):,.0f}"
+    return (
+        f"about {np.interp(enough, last, last.index):,.0f} ({last.index[0]:,} to {last.index[1]:,})"
+    )
 
 
 def _mean_cell_recall(values: np.ndarray, plan: Plan) -> np.ndarray:
@@ -174,15 +178,18 @@ def _mean_cell_recall(values: np.ndarray, plan: Plan) -> np.ndarray:
     return (by_seed * bootstrap.seed_weights(len(values))).sum(axis=1)
 
 
-def _lead(rival: str, mean: float, low: float, high: float) -> str:
+def _lead(leader: str, rival: str, mean: float, low: float, high: float) -> str:
+    one, other = ("pooling" if n == POOLED else f"the {n} model" for n in (leader, rival))
     if np.isnan(mean):
-        return f"pooling cannot be compared with {rival} models"
+        return f"{one} cannot be compared with {other}"
+    if mean < 0:
+        one, other, mean, low, high = other, one, -mean, -high, -low
     lead = f"{with_interval(mean, low, high)} points"
+    if np.isnan(low):
+        return f"{one} leads {other} by {lead}, on too few test patients to say how surely"
     if low > 0:
-        return f"pooling beats {rival} models on test by {lead}"
-    if high < 0:
-        return f"{rival} models beat pooling on test by {with_interval(-mean, -high, -low)} points"
-    return f"there is no clear difference on test from {rival} models: pooling's lead is {lead}"
+        return f"{one} beats {other} on test by {lead}"
+    return f"there is no clear difference on test: {one} leads {other} by {lead}"
 
 
 def _pooled_recall(results: GridResults, x: float, level: float) -> str:
@@ -191,11 +198,15 @@ def _pooled_recall(results: GridResults, x: float, level: float) -> str:
     if not {"ood_accuracy", "id_same_domain"} <= set(table.index):
         return ""
     recall, chance = table.loc["ood_accuracy"], 1 / results.class_count
-    side = (
-        "above" if recall.low > chance else "below" if recall.high < chance else "not clearly off"
-    )
+    sides = {
+        "against": np.isnan(recall.low),
+        "which is above": recall.low > chance,
+        "which is below": recall.high < chance,
+        "which is not clearly off": True,
+    }
+    side = next(phrase for phrase, holds in sides.items() if holds)
     return (
         f"The pooled model recalls {with_interval(recall['mean'], recall.low, recall.high)}% of "
-        f"such a cell, which is {side} the {100 * chance:.0f}% of chance, and "
+        f"such a cell, {side} the {100 * chance:.0f}% of chance, and "
         f"{100 * table['mean']['id_same_domain']:.1f}% of that domain's other classes."
     )

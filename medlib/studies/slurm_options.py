@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 def _minutes(time: Any) -> Any:
     """sbatch's forms. YAML has already turned an unquoted 4:00:00 into seconds, so ask for text."""
-    if isinstance(time, int) and time >= 3600 and time % 1800 == 0:
+    if isinstance(time, int) and time >= 600 and time % 60 == 0:
         raise ValueError(f"{time} may be minutes, or a time that YAML read. Quote it: '4:00:00'")
     if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", str(time))):
         return time

@@ -3,6 +3,7 @@
 Each "cpu" is a process of its own. Equal names with a number, such as "cuda:0", share one.
 """
 
+import os
 import shutil
 import subprocess
 import sys
@@ -29,8 +30,15 @@ def worker_devices(device: str, workers: int | None, step_bytes: float = 0) -> l
         return [gpus[index % len(gpus)] for index in range(workers or each * len(gpus))]
     if device not in ("auto", "cpu"):
         raise InputError(f"device: torch finds no {device} here. Use 'cpu' or 'auto'.")
-    room = psutil.virtual_memory().available / (IDLE_WORKER_BYTES + step_bytes)
+    room = _free_bytes() / (IDLE_WORKER_BYTES + step_bytes)
     return ["cpu"] * (workers or max(1, min(joblib.cpu_count(only_physical_cores=True), int(room))))
+
+
+def _free_bytes() -> int:
+    """Slurm grants a job less than its node has, and says how much in megabytes."""
+    per_cpu = int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * joblib.cpu_count()
+    granted = 2**20 * (int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or per_cpu)
+    return min(psutil.virtual_memory().available, granted or sys.maxsize)
 
 
 @cache

@@ -22,7 +22,7 @@ from medlib.sweep.devices import worker_devices
 from medlib.sweep.local import Outcome, missing_runs, run_missing
 from medlib.sweep.progress import Progress
 
-LONGEST_POLL_SECONDS = 30
+LONGEST_POLL_SECONDS, LONGEST_COMPLETING_SECONDS = 30, 180
 # Each start gets further, since finished runs are stored and long ones have checkpoints.
 MOST_TIME_OUTS = 100
 
@@ -68,6 +68,10 @@ def run_on_slurm(
         raise InputError("slurm: there is no sbatch here. Run the notebook on a login node.")
     folder, name = store.folder("slurm"), _job_name(store)
     with store.lock("slurm"):
+        # A job that was just cancelled is listed until Slurm has killed it.
+        deadline = time.monotonic() + LONGEST_COMPLETING_SECONDS
+        while _live_jobs(name, "--states=COMPLETING") and time.monotonic() < deadline:
+            time.sleep(1)
         live = _live_jobs(name)
         job_of = {key: job for job in live for key in _keys_of(folder, job)}
         if unqueued := [run for run in missing if run.key not in job_of]:
@@ -152,10 +156,10 @@ def _failures(paths: JobPaths) -> dict[str, str]:
     return result if status == "success" else {}
 
 
-def _live_jobs(name: str) -> set[str]:
+def _live_jobs(name: str, *options: str) -> set[str]:
     """submitit would ask sacct, which a cluster without an accounting database lacks."""
     command = ["squeue", "--me", "--array", "--noheader", "--format=%i", f"--name={name}"]
-    answer = subprocess.run(command, capture_output=True, text=True)
+    answer = subprocess.run([*command, *options], capture_output=True, text=True)
     if answer.returncode:
         raise InputError(f"slurm: {answer.stderr.strip()}")
     return set(answer.stdout.split())

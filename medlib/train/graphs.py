@@ -1,5 +1,6 @@
 """CUDA graphs. A GPU runs a small step faster than Python can launch its hundreds of kernels."""
 
+import contextlib
 import gc
 from collections.abc import Callable
 
@@ -59,9 +60,13 @@ def record(work: Callable[[], None], device: torch.device) -> Callable[[], None]
     graph.capture_begin()
     try:
         work()
+    except Exception:
+        with contextlib.suppress(RuntimeError):  # its complaint would hide the cause
+            graph.capture_end()
+        raise
     finally:
-        graph.capture_end()
         gc.enable()
+    graph.capture_end()
     return graph.replay
 
 

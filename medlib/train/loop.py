@@ -24,9 +24,17 @@ def train(job: Job, device: torch.device) -> Work[tuple[dict[str, np.ndarray], R
 
     Where validation gives no score there is nothing to choose by, and the last epoch is kept.
     """
-    start = time.perf_counter()
+    start, learner = time.perf_counter(), Learner(job, device)
+    try:
+        return (yield from _fit(learner, start))
+    finally:
+        # Destroying a graph frees its stream's workspace, so do it before the stream is reused.
+        learner.replayer.graphs.clear()
+
+
+def _fit(learner: Learner, start: float) -> Work[tuple[dict[str, np.ndarray], Record]]:
+    job, device = learner.job, learner.device
     store = Store(job.store) if job.store else None
-    learner = Learner(job, device)
     training, validation = learner.inputs(job.train, training=True), learner.inputs(job.validation)
     checkpoint = Checkpoint(store.checkpoint(job.key) if store else None, learner)
     progress = checkpoint.resume()

@@ -46,7 +46,8 @@ def at_full_speed(device: torch.device) -> Iterator[None]:
     torch.set_num_threads(1)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    with fast_products():
+        torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would round to 19 bits
+    with fast_products() if device.type == "cpu" else contextlib.nullcontext():
         yield
 
 
