@@ -110,6 +110,14 @@ page.result("explorer", explorers.grid)
 page.beside("beyond_foundation-adapters", remedies.trade_off, remedies.gains)
 
 # %% [markdown]
+# ## What it means
+#
+# In the book's run on brain MRI, good frozen features leave pooling nothing to add in distribution:
+# averaged over the samplings, the two linear heads tie. Pooling pays only once a cell has lost most
+# of its images. With the cell gone, the pooled head stays above chance, which the ResNet does not,
+# but far below what it recalls of a cell that it has seen.
+
+# %% [markdown]
 # ## Run it at the paper's scale
 #
 # ```bash
