@@ -172,7 +172,9 @@ def _mean_cell_recall(values: np.ndarray, plan: Plan) -> np.ndarray:
     manifest, rows = plan.design.manifest, np.flatnonzero(~np.isnan(values).all(axis=0))
     if not len(rows):
         return np.full(1 + bootstrap.RESAMPLES, np.nan)
-    weights = bootstrap.image_weights(manifest.units[rows], manifest.cells[rows])
+    # Resampled across cells, since a thinned cell of one image would look certain on its own.
+    cells = manifest.cells[rows]
+    weights = bootstrap.image_weights(manifest.units[rows], 0 * cells) / np.bincount(cells)[cells]
     known = ~np.isnan(values[:, rows])
     by_seed = (weights @ np.nan_to_num(values[:, rows]).T) / (weights @ known.T)
     return (by_seed * bootstrap.seed_weights(len(values))).sum(axis=1)
