@@ -114,9 +114,11 @@ page.beside("beyond_foundation-adapters", remedies.trade_off, remedies.gains)
 #
 # In the book's run on brain MRI, good frozen features leave pooling nothing to add in distribution:
 # averaged over the samplings, the two linear heads tie. Pooling pays only once a cell has lost most
-# of its images. With the cell gone, the pooled head stays above chance, which the ResNet does not,
-# but far below what it recalls of a cell that it has seen. In the much smaller run, on three tumour
-# cells and one seed, neither an adapter nor GMoE recovers more of a missing cell than a linear head.
+# of its images. With the cell gone, the pooled head stays above chance, but far below what it
+# recalls of a cell that it has seen: frozen features carry the shortcut too.
+#
+# In the much smaller run, on three tumour cells and one seed, neither an adapter nor GMoE recovers
+# more of a missing cell than a linear head.
 
 # %% [markdown]
 # ## Run it at the paper's scale

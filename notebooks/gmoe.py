@@ -99,6 +99,8 @@ page.show("table_4_published", benchmark_tables.published(4))
 
 # %%
 page.result("scores_by_method", comparisons.scores)
+
+# %% tags=["hide-output"]
 page.result("leads", benchmark_tables.leads, within=["task"], over="gmoe")
 page.summary()
 
@@ -114,7 +116,12 @@ page.result("explorer", explorers.gates)
 # %% [markdown]
 # ## What it means
 #
-# In the book, the paper's claims are judged here by the recorded run.
+# In the book's run, GMoE cannot be told from one adapter, from the plain sum, or from the control,
+# which there is a second copy of the general ViT. Its gates barely move from one half.
+#
+# That does not refute the paper. Its leads are a fraction of a point, which these intervals could
+# not show, and our second expert is only a stand-in. It does show how many test patients and seeds
+# a lead of that size needs before it can be believed.
 
 # %%
 page.verdicts()

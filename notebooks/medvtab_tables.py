@@ -141,7 +141,10 @@ page.beside("medvtab_tables-cached", comparisons.scores, benchmark_tables.by_mod
 # %% [markdown]
 # ## What it means
 #
-# In the book, the paper's claims are judged here by the recorded run.
+# In the book's run, what matters is to change something inside the ViT: adapters are far ahead of a
+# linear head, and most methods that reach inside are hard to tell apart. Full fine-tuning is behind
+# adapters, against the paper. But it had a few hundred images and steps and one learning rate, which
+# is the setting that suits it least.
 
 # %%
 page.verdicts()

@@ -106,12 +106,16 @@ page.result("leads_of_length", benchmark_tables.leads, within=["task", "backbone
 page.result("table_6", benchmark_tables.by_pretraining)
 page.show("table_6_published", benchmark_tables.published(6))
 page.result("leads_of_backbone", benchmark_tables.leads, within=["task", "prompt_length"])
+
+# %% tags=["hide-output"]
 page.summary()
 
 # %% [markdown]
 # ## What it means
 #
-# In the book, the paper's claims are judged here by the recorded run.
+# In the book's run, a few dozen prompts clearly beat one, and then the curve goes flat. The longest
+# is no better, so this is a gain that levels off, not a scaling law. The stand-in expert is behind
+# with few prompts and level with many. It was tuned on radiographs, and the task is microscopy.
 
 # %%
 page.verdicts()
