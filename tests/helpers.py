@@ -84,10 +84,11 @@ def store_predictions(study, predict, validation_score=lambda run: 0.5, skip=())
         if key not in skip:
             predicted = predict(run, run.selection.test.examples().targets)
             history = [{"loss": 1.0, "validation_score": validation_score(run)}]
-            logits = np.eye(len(run.selection.classes))[predicted]
+            classes = {"test": predicted, "validation": run.selection.validation.examples().targets}
+            logits = {split: np.eye(len(run.selection.classes))[c] for split, c in classes.items()}
             sizes = {"trainable": 5, "head": 1, "backbone": 9, "width": 2, "peak_bytes": 1}
             record = Record(history, 1, 1.0, sizes, {"hardware": "none"})
-            study.store.save(key, {"test": logits}, record)
+            study.store.save(key, logits, record)
 
 
 def write_organs(folder, counts, suffix="", side=28):

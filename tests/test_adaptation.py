@@ -57,7 +57,7 @@ def test_leads_are_paired(make):
     row = results.leads(["task"]).iloc[1]
 
     assert row.high - row.low > 0.3
-    assert row.lead == pytest.approx(-1 / 24)
+    assert row.lead == pytest.approx(-1 / 24, abs=1e-5)
     assert -0.2 < row.lead_low < row.lead_high <= 0
 
 

@@ -8,7 +8,7 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from medlib import metrics
 from medlib.report.diagnosis import best_threshold, calibration_bins
-from medlib.train.learner import balancing_weights
+from medlib.train.objective import balancing_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")
 seeds = st.integers(0, 10**6)

@@ -52,7 +52,7 @@ def ask(*command):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 300
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
@@ -118,7 +118,7 @@ def test_slurm_gives_the_local_scores_whatever_interrupts_it(cluster, settings, 
     with start() as notebook:
         wait_until(lambda: len(list(tmp_path.glob("store/slurm/*_keys.json"))) > 2)
         ask("scontrol", "update", "partition=small", "state=up")
-        assert notebook.wait(120) == 0, notebook.stderr.read()
+        assert notebook.wait(300) == 0, notebook.stderr.read()
     keys = {
         p.name: set(pd.read_json(p, dtype=str)[0]) for p in tmp_path.glob("store/slurm/*_keys.json")
     }

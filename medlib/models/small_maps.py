@@ -135,14 +135,16 @@ def _fourier_matrices(side: int) -> list[np.ndarray]:
     takes three real ones, of its factors' projections at angles of 0, 60 and 120 degrees.
     """
     period = side + 1
-    # The other frequencies are these ones' conjugates.
-    halves = [f for f in np.ndindex(period, period) if f < (-f[0] % period, -f[1] % period)]
-    frequencies = 2 * np.pi / period * np.vstack([[0, 0], np.repeat(halves, 3, axis=0)])
-    angles = np.pi / 3 * np.array([0, *[0, 1, 2] * len(halves)])[:, None]
+    # A frequency that is its own conjugate is real. Of the other pairs, one member is enough.
+    conjugates = {f: (-f[0] % period, -f[1] % period) for f in np.ndindex(period, period)}
+    reals = [f for f, conjugate in conjugates.items() if f == conjugate]
+    halves = [f for f, conjugate in conjugates.items() if f < conjugate]
+    frequencies = 2 * np.pi / period * np.vstack([reals, np.repeat(halves, 3, axis=0)])
+    angles = np.pi / 3 * np.array([0] * len(reals) + [0, 1, 2] * len(halves))[:, None]
     phases = frequencies @ np.array(list(np.ndindex(side, side))).T
     tap_phases = frequencies @ (1 - np.array(list(np.ndindex(3, 3)))).T
     products = np.cos(phases + 2 * angles) / period**2
-    products[1:] *= 8 / 3
+    products[len(reals) :] *= 8 / 3
     return [np.cos(phases + angles), np.cos(tap_phases + angles), products.T.copy()]
 
 
