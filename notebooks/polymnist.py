@@ -146,7 +146,11 @@ page.result("figure_a2", curves.auc_by_level, series="uniform")
 # %% [markdown]
 # ## What it means
 #
-# In the book, the paper's claims are judged here by the recorded run.
+# In the book's run, the paper's picture holds. With uneven cells, the pooled model recalls a digit
+# that its modality never showed it about as well as one that it did. More images of one modality
+# make a better model of the cells that it has, and do little or nothing for the cell that it lacks.
+#
+# The ordinary specialists' low ID accuracy says less: on so few images they take very few steps.
 
 # %%
 page.verdicts()
