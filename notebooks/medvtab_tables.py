@@ -90,8 +90,9 @@ page.show("figure_2", datasets.diversity())
 # %% [markdown]
 # ## The plan and its cost
 #
-# Validation chooses the epoch and the learning rate. A table's **total** is the storage that 19
-# tasks would need, in backbones: 19X for full fine-tuning, and little over 1X for a linear head.
+# Validation chooses the epoch and, with `search_rates`, the learning rate. A table's **total** is the
+# storage that 19 tasks would need, in backbones: 19X for full fine-tuning, and little over 1X for a
+# linear head.
 
 # %%
 page.plan()

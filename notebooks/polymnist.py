@@ -148,7 +148,7 @@ page.result("figure_a2", curves.auc_by_level, series="uniform")
 #
 # In the book's run, the paper's picture holds. With uneven cells, the pooled model recalls a digit
 # that its modality never showed it about as well as one that it did. More images of one modality
-# make a better model of the cells that it has, and do little or nothing for the cell that it lacks.
+# make a better model of the cells that it has, but cannot supply the cell that it lacks.
 #
 # The ordinary specialists' low ID accuracy says less: on so few images they take very few steps.
 
