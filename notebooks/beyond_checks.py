@@ -87,6 +87,13 @@ page.result("beside_published", outside.beside_published)
 page.result("worth_of_leaks", outside.worth_of_leaks)
 
 # %% [markdown]
+# ## What it means
+#
+# In the book's run, every published score lies inside our interval, though a little above our mean.
+# Brain-Tumor's twins are worth several points, which is more than separates most methods. That is why
+# `leaks` is `drop` by default.
+
+# %% [markdown]
 # ## Run it at the paper's scale
 #
 # ```bash

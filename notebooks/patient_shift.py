@@ -94,7 +94,7 @@ page.plan()
 page.train()
 
 # %% [markdown]
-# ## One group of patients, split four ways (Table 7)
+# ## One group of patients, split several ways (Table 7)
 
 # %%
 page.result("table_7", benchmark_tables.by_patients, number=7)
@@ -130,7 +130,9 @@ page.result("leads", benchmark_tables.leads, within=["prompt_length", "images", 
 # %% [markdown]
 # ## What it means
 #
-# In the book, the paper's claims are judged here by the recorded run.
+# In the book's run, new patients cost nothing that these intervals can show. There is no peak at 80
+# patients either: more of them score higher. The control suggests that much of that is the extra
+# images and steps that they bring.
 
 # %%
 page.verdicts()
