@@ -94,7 +94,9 @@ page.summary()
 # %% [markdown]
 # ## What it means
 #
-# In the book, the paper's claims are judged here by the recorded run.
+# In the book's run, pooling's lead disappears once the cells are even. But BRISC was nearly even to
+# begin with, and on samples this small the cap also costs the pooled model optimiser steps. So this
+# says more about steps than about balance: see `beyond_fair_specialists`.
 
 # %%
 page.verdicts()

@@ -97,7 +97,9 @@ page.summary()
 # %% [markdown]
 # ## What it means
 #
-# In the book, the paper's claims are judged here by the recorded run.
+# In the book's run, recall collapses as the paper says, and ends below chance. Only digits that look
+# like their partner, 4 above all, keep some of it. So the transfer on PolyMNIST does come from what
+# the domains share.
 
 # %%
 page.verdicts()
