@@ -5,6 +5,7 @@ With `--offline`, npm fetches the scripts for maths and widgets, so that the pag
 """
 
 import argparse
+import html
 import shutil
 import subprocess
 import sys
@@ -65,6 +66,12 @@ def for_readers(cell: nbformat.NotebookNode) -> bool:
             *(tag for tag in cell.metadata.tags if tag != "hide-input"),
             "remove-input",
         ]
+        # MyST-NB would put the file's name in place of a figure's alt text.
+        for output in cell.outputs:
+            if png := output.get("data", {}).get("image/png"):
+                alt = html.escape(output.metadata["image/png"]["alt"])
+                image = f'<img src="data:image/png;base64,{png.strip()}" alt="{alt}">'
+                output.data = {"text/html": image}
     return cell.cell_type != "code" or bool(cell.outputs)
 
 

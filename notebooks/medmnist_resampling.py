@@ -94,9 +94,9 @@ page.summary()
 # %% [markdown]
 # ## What it means
 #
-# In the book's run, pooling's lead disappears once the cells are even. But BRISC was nearly even to
-# begin with, and on samples this small the cap also costs the pooled model optimiser steps. So this
-# says more about steps than about balance: see `beyond_fair_specialists`.
+# In the book's run, pooling's lead disappears once the cells are even. Do not credit that to balance:
+# BRISC was nearly even to begin with. The cap happens to leave the pooled model a last batch of only
+# a few images in each epoch, which is a likelier cause on samples this small. We have not tested it.
 
 # %%
 page.verdicts()
