@@ -141,7 +141,8 @@ def build(folder: Path, offline: bool = False, trained: dict[str, dict] = TRAINE
     (source / "_config.yml").write_text(yaml.safe_dump(config), encoding="utf-8")
     shutil.rmtree(folder / "html", ignore_errors=True)
     command = [Path(sys.executable).with_name("jupyter-book"), "build", source]
-    if subprocess.run([*command, "-W", "-n", "--keep-going", "--all", "--quiet"]).returncode:
+    command += ["-W", "-n", "--keep-going", "--all", "--quiet"]
+    if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
         sys.exit("Jupyter Book found problems.")
     return Path(shutil.move(source / "_build/html", folder / "html")) / "index.html"
 
