@@ -14,7 +14,7 @@ from medlib.train.learner import Learner
 from medlib.train.turns import Work, finish, wait_for
 
 # On a CPU: enough to reach full speed, and few enough that large images are timed in seconds.
-TIMED_PIXELS, FEWEST_TIMED = 128 * 32 * 32, 6
+TIMED_PIXELS, FEWEST_TIMED = 128 * 32 * 32, 8
 GPU_STEPS = 20
 
 
@@ -67,7 +67,7 @@ def measure_pace(device: torch.device, job: Job, together: int) -> dict[str, flo
 def _seconds(action: Callable[[], object]) -> float:
     """The first call pays for warming up, and is counted only if it is too slow to repeat."""
     times: list[float] = []
-    while len(times) < 4 and sum(times) < 1:
+    while len(times) < 4 and sum(times) < 2:
         start = time.perf_counter()
         action()
         times.append(time.perf_counter() - start)
