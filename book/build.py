@@ -5,7 +5,7 @@ With `--offline`, npm fetches the scripts for maths and widgets, so that the pag
 """
 
 import argparse
-import html
+import base64
 import shutil
 import subprocess
 import sys
@@ -20,6 +20,7 @@ import yaml
 
 from medlib.errors import MedlibError
 from medlib.report import claims, datasets
+from medlib.report.style import image_tag
 from medlib.studies import STUDIES
 from medlib.studies.recordings import Recording
 
@@ -69,9 +70,8 @@ def for_readers(cell: nbformat.NotebookNode) -> bool:
         # MyST-NB would put the file's name in place of a figure's alt text.
         for output in cell.outputs:
             if png := output.get("data", {}).get("image/png"):
-                alt = html.escape(output.metadata["image/png"]["alt"])
-                image = f'<img src="data:image/png;base64,{png.strip()}" alt="{alt}">'
-                output.data = {"text/html": image}
+                alt = output.metadata["image/png"]["alt"]
+                output.data = {"text/html": image_tag(base64.b64decode(png), alt)}
     return cell.cell_type != "code" or bool(cell.outputs)
 
 

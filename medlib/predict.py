@@ -15,6 +15,7 @@ from medlib.data.manifest import LABEL_SEPARATOR
 from medlib.data.pixels import decode_files, refuse
 from medlib.errors import InputError
 from medlib.models.saved import load_model
+from medlib.spec import first_slices
 from medlib.train.batches import prediction_batch, prepare
 from medlib.train.processor import fast_products
 
@@ -55,7 +56,7 @@ def predict(model: str | Path, images: str | Path | Iterable[str | Path]) -> pd.
     refuse(problems)
 
     logits = metrics.by_volume(np.concatenate(outputs), np.array(volumes))
-    logits, classes = logits[np.unique(volumes, return_index=True)[1]], np.array(saved.classes)
+    logits, classes = logits[first_slices(np.array(volumes))], np.array(saved.classes)
     if saved.multi_label:
         labels = [LABEL_SEPARATOR.join(classes[row > 0]) for row in logits]
     else:

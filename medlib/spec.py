@@ -160,9 +160,12 @@ class Examples:
 
     def scored(self) -> np.ndarray:
         """The rows that count in a score: one for each volume."""
-        if self.volumes is None:
-            return np.arange(len(self))
-        return np.sort(np.unique(self.volumes, return_index=True)[1])
+        return np.arange(len(self)) if self.volumes is None else first_slices(self.volumes)
+
+
+def first_slices(volumes: np.ndarray) -> np.ndarray:
+    """Where each volume's number first occurs, in ascending order."""
+    return np.sort(np.unique(volumes, return_index=True)[1])
 
 
 class Rows(Hashable, Protocol):

@@ -12,7 +12,7 @@ import pandas as pd
 from medlib.data.pixels import INDEX, VIEW_NAMES, PixelCache, Pixels
 from medlib.data.volumes import DEFAULT_SLICES, evenly
 from medlib.errors import InputError, plural, suggest
-from medlib.spec import Preprocessing
+from medlib.spec import Preprocessing, first_slices
 
 SPLITS = ("train", "validation", "test")
 # Several labels are joined by one sign, and an uncertain one starts with the other.
@@ -135,9 +135,7 @@ class Manifest:
 
     def scored(self, rows: np.ndarray) -> np.ndarray:
         """Those of some ascending rows that count in a score: one for each volume."""
-        if self.volumes is None:
-            return rows
-        return rows[np.sort(np.unique(self.volumes[rows], return_index=True)[1])]
+        return rows if self.volumes is None else rows[first_slices(self.volumes[rows])]
 
     @cached_property
     def volumes(self) -> np.ndarray | None:

@@ -77,13 +77,10 @@ def recommend(plan: Plan, store: Store, records: dict[str, Record]) -> Recommend
     if not rivals:
         reason = "it is the only one here that covers every domain"
     for rival in rivals:
-        leads = _mean_cell_recall(hits[rival] - hits[first], plan)
-        low, high = bootstrap.interval(leads)
+        lead, low, high = bootstrap.estimate(_mean_cell_recall(hits[rival] - hits[first], plan))
         if low > best_low:
             winner, best_low = rival, low
-            reason = (
-                f"on validation it leads {first} by {with_interval(leads[0], low, high)} points"
-            )
+            reason = f"on validation it leads {first} by {with_interval(lead, low, high)} points"
     seed_runs = max(
         chosen[winner], key=lambda runs: sum(records[r.key].validation_score or 0 for r in runs)
     )
@@ -103,7 +100,7 @@ def answer(results: GridResults, recommendation: Recommendation | None) -> Notes
         (0, "id_accuracy", "With every cell present"),
         (highest or None, "ood_accuracy", f"On a cell that lacks {highest:g}% of its images"),
     ):
-        for row in table[(table.ood_level == level) & (table.metric == metric)].itertuples():
+        for row in rows_where(table, ood_level=level, metric=metric).itertuples():
             lines.append(f"{scene}, {_lead(row.leader, row.model, row.mean, row.low, row.high)}.")
     if highest > 0 and (recall := _pooled_recall(results, most, highest)):
         lines.append(recall)
@@ -127,9 +124,9 @@ def weakest_cells(results: GridResults, recommendation: Recommendation | None) -
         return None
     cells = results.cells[results.cells.model == recommendation.model]
     most, rows = cells.x.max(), []
-    full = cells[(cells.x == most) & (cells.ood_level == 0)].nsmallest(WEAKEST_CELLS, "recall")
+    full = rows_where(cells, x=most, ood_level=0).nsmallest(WEAKEST_CELLS, "recall")
     for cell in full.itertuples():
-        own = cells[(cells.label == cell.label) & (cells.domain == cell.domain)]
+        own = rows_where(cells, label=cell.label, domain=cell.domain)
         alone = len(own[own.x == most]) > 1
         curve = own[own.x == most] if alone else own[own.ood_level == 0]
         rows.append(

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from medlib.report.results import Table, rows_where, seed_notes, with_interval, with_spread
-from medlib.report.task_results import TaskResults
+from medlib.report.task_results import TaskResults, metric_names
 
 PAPER = "A Large-scale Medical Visual Task Adaptation Benchmark"
 MODALITY_TABLES = {1: "colour images", 2: "X-ray images", 3: "OCT, CT, MRI and other grey images"}
@@ -113,8 +113,7 @@ def _scores(
     total = means.groupby(rows).total_x.transform("mean").map("{:.2f}X".format, na_action="ignore")
     text = list(map(with_spread, means.score, means.score_sd))
     frame = _wide(means.assign(total=total.fillna(""), text=text), [*rows, "total"], columns)
-    metric = " or ".join(means.metric.unique()).replace("_", " ").replace("auroc", "AUROC")
-    spread, _ = seed_notes(means.seeds.iloc[0])
+    metric, (spread, _) = metric_names(means), seed_notes(means.seeds.iloc[0])
     return Table(frame, f"Measured here: test {metric} (%) of {what}{spread} {results.title}.")
 
 

@@ -39,3 +39,8 @@ def seed_weights(count: int) -> np.ndarray:
 def interval(draws: np.ndarray) -> np.ndarray:
     """The ends of the 95% interval (2, ...) from values under the weights (..., 1 + resamples)."""
     return np.percentile(draws[..., 1:], [2.5, 97.5], axis=-1)
+
+
+def estimate(draws: np.ndarray) -> tuple[float, float, float]:
+    """One quantity's value in the sample, and the ends of its interval."""
+    return draws[0], *interval(draws)

@@ -6,7 +6,6 @@ from functools import partial
 from math import inf
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from medlib.data.grid import POOLED, SPECIALIZED, UPSAMPLED
@@ -80,8 +79,7 @@ def _lead(ahead: str, behind: str) -> Callable[[TaskResults], Estimate]:
         first, second = (results.draws.loc[results.means.query(q).index] for q in (ahead, behind))
         if first.empty or second.empty:
             raise LookupError(f"the recording has nothing for {ahead!r} or {behind!r}")
-        draws = np.mean(first.to_numpy(), axis=0) - np.mean(second.to_numpy(), axis=0)
-        return draws[0], *bootstrap.interval(draws)
+        return bootstrap.estimate(first.to_numpy().mean(axis=0) - second.to_numpy().mean(axis=0))
 
     return measure
 

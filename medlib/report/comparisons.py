@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from medlib.report.style import GUIDE, SERIES_COLOURS, Plot, panels, short, styled
-from medlib.report.task_results import TaskResults
+from medlib.report.task_results import TaskResults, metric_names
 
 
 @styled
@@ -152,5 +152,4 @@ def _legend(figure: Figure) -> None:
 
 
 def _score_label(rows: pd.DataFrame) -> str:
-    metric = rows.metric.iloc[0]
-    return f"{'AUROC' if metric == 'auroc' else metric.replace('_', ' ').capitalize()} (%)"
+    return f"Test {metric_names(rows)} (%)"

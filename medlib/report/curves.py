@@ -108,12 +108,12 @@ def accuracy_by_series(results: GridResults) -> Plot:
 @styled
 def recall_by_level(results: GridResults) -> Plot:
     """Figure 6: held-out recall overall, and beside it for each view at the highest level."""
-    table = results.auc[results.auc.metric == "ood_accuracy"]
+    table = rows_where(results.auc, metric="ood_accuracy")
     level = table.ood_level.max()
     figure, [[overall, each, cost]] = panels(results.title, 1, 3, 2.7, sharey=True)
     others = rows_where(results.auc, view=ALL_CELLS, metric="id_same_domain")
     _model_lines(cost, others, "ood_level")
-    _model_lines(overall, table[table.view == ALL_CELLS], "ood_level")
+    _model_lines(overall, rows_where(table, view=ALL_CELLS), "ood_level")
     for model, rows in rows_where(table[table.view != ALL_CELLS], ood_level=level).groupby("model"):
         places = np.arange(len(rows))
         each.plot(places, 100 * rows["mean"], linestyle="", **model_style(model))

@@ -1,4 +1,4 @@
-"""The datasets' declarations as a table, a figure and cards: `python -m medlib.report.datasets`."""
+"""The datasets' declarations as a table, a figure and cards."""
 
 from collections.abc import Collection
 
@@ -83,7 +83,3 @@ def cards() -> str:
         )
         lines += f"\n| {' | '.join(cells)} |"
     return "\n\n".join([*page, lines])
-
-
-if __name__ == "__main__":
-    print(cards())

@@ -166,7 +166,7 @@ def by_domain(best: Outcome) -> Table | None:
         rows.append({"domain": domain, "images": inside.sum()})
         for metric in task.metric, "balanced_accuracy":
             draws = metrics.METRICS[metric](logits[inside], targets[inside], weights[:, inside])
-            rows[-1][metric.replace("_", " ")] = with_interval(draws[0], *bootstrap.interval(draws))
+            rows[-1][metric.replace("_", " ")] = with_interval(*bootstrap.estimate(draws))
     return Table(
         pd.DataFrame(rows), f"Test scores (%) by domain, with 95% intervals. {_title(best)}."
     )
@@ -196,7 +196,7 @@ def operating_point(best: Outcome, positive: str | None = None) -> Table | None:
         rows.append(
             {"rule": rule, "threshold": round(1 / (1 + np.exp(-threshold)), 4)}
             | {
-                name: with_interval(draws[0], *bootstrap.interval(draws))
+                name: with_interval(*bootstrap.estimate(draws))
                 for name, draws in (("sensitivity", sensitivity), ("specificity", specificity))
             }
         )

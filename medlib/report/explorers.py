@@ -1,7 +1,5 @@
 """Widgets that choose among figures drawn beforehand, and so need no running kernel."""
 
-import base64
-import html
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +9,7 @@ import ipywidgets
 
 from medlib.report import comparisons, grids
 from medlib.report.grid_results import GridResults
-from medlib.report.style import Plot, short
+from medlib.report.style import Plot, image_tag, short
 from medlib.report.task_results import TaskResults
 
 DPI, MOST_AMOUNTS = 110, 5
@@ -65,9 +63,5 @@ def gates(results: TaskResults) -> Explorer | None:
 
 
 def _picture(plot: Plot | None) -> ipywidgets.HTML:
-    if not plot:
-        return ipywidgets.HTML("There is nothing to draw.")
-    source, text = base64.b64encode(plot.png(DPI)).decode(), html.escape(plot.caption)
-    return ipywidgets.HTML(
-        f'<img src="data:image/png;base64,{source}" alt="{text}" style="max-width: 100%">'
-    )
+    markup = image_tag(plot.png(DPI), plot.caption) if plot else "There is nothing to draw."
+    return ipywidgets.HTML(markup)

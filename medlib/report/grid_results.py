@@ -11,7 +11,7 @@ from medlib.data.grid import POOLED, Design
 from medlib.errors import listing
 from medlib.report import bootstrap
 from medlib.report.grid_scores import ALL_CELLS, METRICS, GridScores
-from medlib.report.results import Results, Table, seed_notes, with_interval, with_spread
+from medlib.report.results import Results, Table, rows_where, seed_notes, with_interval, with_spread
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class GridResults(Results):
 
     def summary(self) -> Table:
         auc, leads = (
-            table[(table.view == ALL_CELLS) & table.metric.isin(METRICS[:2])]
+            rows_where(table, view=ALL_CELLS, metric=list(METRICS[:2]))
             for table in (self.auc, self.auc_differences)
         )
         cells = pd.concat(

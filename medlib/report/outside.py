@@ -43,7 +43,7 @@ def worth_of_leaks(results: TaskResults) -> Table:
                 "dataset": task,
                 "leaks kept": with_interval(kept.score, kept.low, kept.high),
                 "leaks dropped": with_interval(dropped.score, dropped.low, dropped.high),
-                "difference": with_interval(lead[0], *bootstrap.interval(lead)),
+                "difference": with_interval(*bootstrap.estimate(lead)),
             }
         )
     return Table(pd.DataFrame(rows), "Accuracy (%) on the same test images, with 95% intervals.")

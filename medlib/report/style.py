@@ -1,5 +1,7 @@
 """The look that all figures share, and a figure with its caption."""
 
+import base64
+import html
 import io
 import textwrap
 from collections.abc import Callable
@@ -62,6 +64,11 @@ class Plot:
             {"image/png": self.png(), "text/plain": "[figure]"},
             {"image/png": {"alt": self.caption}},
         )
+
+
+def image_tag(png: bytes, alt: str) -> str:
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return f'<img src="{source}" alt="{html.escape(alt)}" style="max-width: 100%">'
 
 
 Arguments = ParamSpec("Arguments")

@@ -98,13 +98,16 @@ class TaskResults(Results):
             MB=means.peak_megabytes.round(),
         )
         spread, caveat = seed_notes(means.seeds.iloc[0])
-        metric = " or ".join(means.metric.unique()).replace("_", " ").replace("auroc", "AUROC")
         return Table(
             frame,
-            f"Test {metric} (%) with 95% intervals, and balanced accuracy{spread}{caveat} Then "
-            "trainable parameters; storage for 19 tasks in backbones, as the paper counts it; and "
-            "one training's time and the tensors alive at its peak.",
+            f"Test {metric_names(means)} (%) with 95% intervals, and balanced accuracy{spread}"
+            f"{caveat} Then trainable parameters; storage for {PAPER_TASKS} tasks in backbones, as "
+            "the paper counts it; and one training's time and the tensors alive at its peak.",
         )
+
+
+def metric_names(means: pd.DataFrame) -> str:
+    return " or ".join(means.metric.unique()).replace("_", " ").replace("auroc", "AUROC")
 
 
 def summarise(

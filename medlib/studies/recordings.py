@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from functools import cache, cached_property
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import pandas as pd
 
@@ -31,6 +31,21 @@ class Recording:
     def __post_init__(self) -> None:
         if self.name not in (known := declarations()["recordings"]):
             raise InputError(f"recorded: there is no {self.name!r}. {suggest(self.name, known)}")
+
+    @classmethod
+    def asked_for(cls, study: str, given: dict[str, Any]) -> Self | None:
+        """The parameter `recorded` is true for the study's own recording, or names another."""
+        if (name := str(given.get("recorded", False))).lower() in ("false", "no", "0"):
+            return None
+        recording = cls(study if name.lower() in ("true", "yes", "1") else name)
+        if recording.study != study:
+            raise InputError(f"recorded: {name} belongs to the notebook {recording.study}.")
+        allowed = "recorded", "preset", "out", "store"
+        if others := [key for key, value in given.items() if key not in allowed and value]:
+            raise InputError(
+                f"recorded: a recording's settings are fixed. Unset {listing(others)}."
+            )
+        return recording
 
     @property
     def study(self) -> str:

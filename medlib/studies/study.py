@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -14,7 +14,7 @@ import medlib
 from medlib.data.audit import Audit
 from medlib.data.manifest import Manifest
 from medlib.data.splits import settle_splits
-from medlib.errors import DIVERGED, InputError, RunError, listing, plural
+from medlib.errors import DIVERGED, InputError, RunError, listing
 from medlib.report import tables
 from medlib.report.results import Results
 from medlib.spec import NUMERICS_VERSION, Recipe, Run, digest_of, settings
@@ -22,44 +22,12 @@ from medlib.store import Record, Store
 from medlib.studies.parameters import Parameters
 from medlib.studies.recordings import ABOUT, Recording
 from medlib.sweep.devices import worker_devices
-from medlib.sweep.estimate import describe_duration, estimate_seconds
+from medlib.sweep.estimate import Cost, estimate_seconds
 from medlib.sweep.local import Outcome, run_missing
 
 WHERE_AND_HOW = {"data", "out", "store", "device", "workers", "slurm", "dry_run", "recorded"}
 Checked = TypeVar("Checked", bound=Parameters)
 Found = TypeVar("Found", bound=Results)
-
-
-@dataclass(frozen=True)
-class Cost:
-    trainings: int
-    stored: int
-    image_passes: int
-    seconds: float
-    devices: list[str]
-    slurm_jobs: int = 0
-
-    @property
-    def workers(self) -> str:
-        return plural(len(self.devices), "CPU worker" if "cpu" in self.devices else "GPU worker")
-
-    def at_scale(self) -> str:
-        time = describe_duration(self.seconds)
-        return f"{plural(self.trainings, 'training')}, estimated at {time} on {self.workers}"
-
-    def __str__(self) -> str:
-        plan = (
-            f"{plural(self.trainings, 'distinct training')}: {self.stored:,} already stored, "
-            f"{self.trainings - self.stored:,} to train."
-        )
-        if self.trainings == self.stored:
-            return plan
-        where = self.workers + " of this machine" * bool(self.slurm_jobs)
-        shared = f" Slurm will share that work among {plural(self.slurm_jobs, 'job')}."
-        return (
-            f"{plan}\nEstimated time: about {describe_duration(self.seconds)} on {where}, "
-            f"for {self.image_passes:,} passes over a training image."
-        ) + shared * bool(self.slurm_jobs)
 
 
 class Study(ABC, Generic[Checked, Found]):
@@ -74,8 +42,10 @@ class Study(ABC, Generic[Checked, Found]):
     def __init__(self, **given: Any) -> None:
         known = self.parameter_type.model_fields
         given = {k: v for k, v in given.items() if v is not None or k not in known}
-        self.recording = self._recording(given)
+        self.recording = Recording.asked_for(self.name, given)
         if self.recording:
+            # Every notebook sets a preset, which a recording overrules.
+            given.pop("preset", None)
             given = {**self.recording.parameters, "data": None} | given
         defaults = {
             "out": Path("results", self.name),
@@ -283,21 +253,6 @@ class Study(ABC, Generic[Checked, Found]):
             "results": results.facts(),
             "tables": {name: tables.text_columns(t) for name, t in results.tables().items()},
         }
-
-    def _recording(self, given: dict[str, Any]) -> Recording | None:
-        """`recorded` is true for the study's own recording, or names another."""
-        if (name := str(given.get("recorded", False))).lower() in ("false", "no", "0"):
-            return None
-        recording = Recording(self.name if name.lower() in ("true", "yes", "1") else name)
-        if recording.study != self.name:
-            raise InputError(f"recorded: {name} belongs to the notebook {recording.study}.")
-        # Every notebook sets a preset, which a recording overrules.
-        given.pop("preset", None)
-        if others := [k for k, v in given.items() if k not in ("recorded", "out", "store") and v]:
-            raise InputError(
-                f"recorded: a recording's settings are fixed. Unset {listing(others)}."
-            )
-        return recording
 
     def _usable(self, records: dict[str, Record], failures: dict[str, str]) -> dict[str, Record]:
         """A rate that diverged has lost its search. One that died leaves the search unfinished."""

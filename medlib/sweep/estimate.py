@@ -4,12 +4,12 @@ import heapq
 import json
 import math
 import platform
+from collections import ChainMap
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from queue import LifoQueue
+from dataclasses import dataclass
 
-from medlib.errors import InputError, RunError
+from medlib.errors import InputError, RunError, plural
 from medlib.models.methods import METHODS
 from medlib.spec import NUMERICS_VERSION, Run, digest_of, settings
 from medlib.store import Store, publishing
@@ -19,11 +19,42 @@ from medlib.sweep.pool import Worker
 START_SECONDS = 4
 
 
+@dataclass(frozen=True)
+class Cost:
+    trainings: int
+    stored: int
+    image_passes: int
+    seconds: float
+    devices: list[str]
+    slurm_jobs: int = 0
+
+    @property
+    def workers(self) -> str:
+        return plural(len(self.devices), "CPU worker" if "cpu" in self.devices else "GPU worker")
+
+    def at_scale(self) -> str:
+        time = describe_duration(self.seconds)
+        return f"{plural(self.trainings, 'training')}, estimated at {time} on {self.workers}"
+
+    def __str__(self) -> str:
+        plan = (
+            f"{plural(self.trainings, 'distinct training')}: {self.stored:,} already stored, "
+            f"{self.trainings - self.stored:,} to train."
+        )
+        if self.trainings == self.stored:
+            return plan
+        where = self.workers + " of this machine" * bool(self.slurm_jobs)
+        shared = f" Slurm will share that work among {plural(self.slurm_jobs, 'job')}."
+        return (
+            f"{plan}\nEstimated time: about {describe_duration(self.seconds)} on {where}, "
+            f"for {self.image_passes:,} passes over a training image."
+        ) + shared * bool(self.slurm_jobs)
+
+
 def estimate_seconds(runs: Sequence[Run], store: Store, devices: list[str]) -> float:
     if not runs:
         return 0
-    examples = {(run.model, run.recipe.preprocessing): run for run in runs}
-    paces = dict(zip(examples, _paces(list(examples.values()), store, devices), strict=True))
+    paces = _paces(runs, store, devices)
     costs, caches = [], {}
     for run in runs:
         pace, rows, recipe = paces[run.model, run.recipe.preprocessing], run.selection, run.recipe
@@ -51,23 +82,21 @@ def describe_duration(seconds: float) -> str:
     return f"{max(2, seconds):.0f} seconds"
 
 
-def _paces(runs: list[Run], store: Store, devices: list[str]) -> list[dict[str, float]]:
-    """Each CPU worker times its share. A GPU times one at once, as several that share it."""
+def _paces(runs: Sequence[Run], store: Store, devices: list[str]) -> dict[tuple, dict[str, float]]:
+    """By model and preprocessing. Each CPU worker times its share of them.
+
+    A GPU times one at once, as several runs that share it.
+    """
+    kinds = list({(run.model, run.recipe.preprocessing): run for run in runs}.items())
     on_cpu = devices[0] == "cpu"
     count, together = (len(devices), 1) if on_cpu else (1, devices.count(devices[0]))
-    with ThreadPoolExecutor(count) as threads, ExitStack() as stack:
-        idle: LifoQueue[Worker] = LifoQueue()
-        for _ in range(count):
-            idle.put(stack.enter_context(Worker(devices[0])))
 
-        def on_a_worker(run: Run) -> dict[str, float]:
-            worker = idle.get()
-            try:
-                return _pace(run, store, worker, together)
-            finally:
-                idle.put(worker)
+    def time_share(start: int) -> dict:
+        with Worker(devices[0]) as worker:
+            return {kind: _pace(run, store, worker, together) for kind, run in kinds[start::count]}
 
-        return list(threads.map(on_a_worker, runs))
+    with ThreadPoolExecutor(count) as threads:
+        return dict(ChainMap(*threads.map(time_share, range(count))))
 
 
 def _pace(run: Run, store: Store, worker: Worker, together: int) -> dict[str, float]:
