@@ -2,6 +2,7 @@
 
 import gzip
 import struct
+import sys
 from pathlib import Path
 
 import nibabel
@@ -22,6 +23,7 @@ from medlib.train.turns import finish
 
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[1]
+COMMAND = Path(sys.executable).with_name("medlib")
 LABELS, DOMAINS = ("cyst", "mass", "normal"), ("axial", "coronal")
 
 

@@ -3,8 +3,6 @@
 import io
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,7 +13,7 @@ from medlib.errors import InputError
 from medlib.predict import predict
 from medlib.report import benchmark_tables, diagnosis
 from medlib.studies import GMoE, MedVTABTables, PatientShift, PromptScaling, YourTask
-from tests.helpers import grid_rows, patient_rows, store_predictions, write_table
+from tests.helpers import COMMAND, grid_rows, patient_rows, store_predictions, write_table
 
 
 @pytest.fixture
@@ -231,7 +229,7 @@ def test_the_saved_model_repeats_the_studys_test_predictions_anywhere(make, tmp_
     shutil.rmtree(study.store.root)
     paths = [data.parent / path for path in manifest.rows.path[best.entry.scored]]
 
-    command = [Path(sys.executable).with_name("medlib"), "predict", model, *paths]
+    command = [COMMAND, "predict", model, *paths]
     printed = pd.read_csv(io.StringIO(subprocess.check_output(command, text=True)))
     table = predict(model, paths)
     assert list(table) == ["path", "label", *manifest.classes]

@@ -1,7 +1,5 @@
 import json
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,7 +12,7 @@ from medlib.data.audit import Audit, shared_images, with_twins
 from medlib.data.sources import open_for_audit
 from medlib.data.table import Columns
 from medlib.studies import YourGrid
-from tests.helpers import grid_rows, write_table
+from tests.helpers import COMMAND, grid_rows, write_table
 
 COPIES = {
     "half.png": lambda image: image.resize((image.width // 2, image.height // 2)),
@@ -68,7 +66,7 @@ def leaky(tmp_path):
 
 def test_the_command_finds_each_kind_of_fault_and_writes_nothing_to_the_data(leaky, tmp_path):
     before = {path: path.stat().st_mtime_ns for path in [leaky, *leaky.rglob("*")]}
-    command = [Path(sys.executable).with_name("medlib"), "audit", leaky, "--store", tmp_path / "s"]
+    command = [COMMAND, "audit", leaky, "--store", tmp_path / "s"]
     report = json.loads(
         subprocess.check_output([*command, "--json", "--picture", tmp_path / "p.png"])
     )

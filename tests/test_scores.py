@@ -14,6 +14,7 @@ from medlib.sweep.local import Outcome
 from tests.helpers import grid_rows, store_predictions, write_table
 
 METRICS = ["ood_accuracy", "id_accuracy", "id_same_domain"]
+PET = "cyst / pet; mass / pet"
 
 
 def guess(run, targets):
@@ -161,9 +162,6 @@ def test_empty_cells_and_tiny_domains_are_shown_apart_and_never_scored_as_zero(
         ["too few images to train", "specialized", 4, PET, -1],
     ]
     assert "specialized on pet" in study.plan_notes()[-1]
-
-
-PET = "cyst / pet; mass / pet"
 
 
 def test_an_amount_too_small_to_train_is_left_out_of_the_area(make_study):

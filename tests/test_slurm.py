@@ -178,7 +178,9 @@ def test_slurm_options_as_people_type_them(make_study, given, minutes, options):
     assert (slurm.time, slurm.sbatch) == (minutes, options)
 
 
-@pytest.mark.parametrize("given", [{"time": 4500}, {"array": "0-3"}, {"mem": "1G\nrm x"}, "gpu"])
+@pytest.mark.parametrize(
+    "given", [{"time": 4500}, {"time": 14400}, {"array": "0-3"}, {"mem": "1G\nrm x"}, "gpu"]
+)
 def test_unclear_slurm_options_are_refused(make_study, given):
     with pytest.raises(InputError, match=r"^slurm: "):
         make_study(slurm=given)
