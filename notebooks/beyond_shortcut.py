@@ -152,7 +152,7 @@ page.beside("beyond_shortcut-vqamed", remedies.trade_off, remedies.target)
 # The gain does not carry over whole. On digits the pooled model already recalls most of a missing
 # cell; the correction adds to that, does not clearly help the domain, and may cost a little when
 # nothing is missing. On VQA-Med the recall doubles, but only to about chance. So use it where a cell
-# is missing and matters, and check it with `your_grid`.
+# is missing and matters, and check it [on your images](your_grid.ipynb).
 
 # %% [markdown]
 # ## Run it at the paper's scale

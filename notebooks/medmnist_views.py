@@ -137,8 +137,8 @@ page.result("figure_b4", curves.accuracy_by_amount, by_view=True)
 #
 # But beating a specialist that scores 0 is not transfer. With a cell gone, the pooled model falls
 # below chance on it, and almost all that it does recall is *no tumour*. It has learned that a tumour
-# type never occurs in that view. `beyond_shortcut` takes this up, and `beyond_fair_specialists` asks
-# how much of the lead is only longer training.
+# type never occurs in that view. [Undoing the shortcut](beyond_shortcut.ipynb) takes this up, and
+# [A fair race](beyond_fair_specialists.ipynb) asks how much of the lead is only longer training.
 
 # %%
 page.verdicts()

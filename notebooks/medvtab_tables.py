@@ -154,7 +154,7 @@ page.verdicts()
 # ## Departures from the paper
 #
 # LSPT is a reconstruction. Linear heads train on four fixed views of each image, so that their
-# features can be cached. The book's page of departures lists what the paper leaves open.
+# features can be cached. [Departures](../departures.md) lists what the paper leaves open.
 
 # %% [markdown]
 # ## Run it at the paper's scale

@@ -20,6 +20,20 @@
 # papermill notebooks/your_grid.py result.ipynb --log-output -p data my/labels.csv
 # ```
 
+# %% [markdown]
+# ## The method
+#
+# Classes and domains form a grid, and a *cell* is one class in one domain. Each cell is *held out*
+# in turn. A specialist trains on that cell's column, and the multi-domain model on all columns.
+#
+# | | scanner A | scanner B | scanner C |
+# |---|---|---|---|
+# | cyst | ● | **held out** | ● |
+# | mass | ● | ● | ● |
+#
+# Each model is scored twice: on the held-out cell (**OOD accuracy**, for out of distribution) and
+# on all the other cells (**ID accuracy**, for in distribution).
+
 # %% tags=["parameters", "hide-input"]
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a CSV table with path, label and domain; None is the built-in example
@@ -60,7 +74,7 @@ page = Page(studies.YourGrid, globals())
 # %% [markdown]
 # ## The data
 #
-# Classes and domains form a grid. A *cell* is one class in one domain.
+# Check that each picture is what its row and column say.
 
 # %%
 page.dataset()
@@ -71,11 +85,8 @@ page.show("counts", grids.counts(page.study.manifest))
 # ## The plan and its cost
 #
 # Two things vary. The **sampling percentage** thins every cell alike. The **OOD level** then
-# removes that share of one *held-out* cell from training and validation, so that at level 100 the
+# removes that share of the held-out cell from training and validation, so that at level 100 the
 # model has never seen this class in this domain. The test set is never thinned.
-#
-# Each model is scored twice: on the held-out cell (**OOD accuracy**, for out of distribution) and
-# on all the other cells (**ID accuracy**, for in distribution).
 
 # %%
 page.plan()
@@ -133,10 +144,10 @@ page.result("accuracy_by_amount_by_domain", curves.accuracy_by_amount, by_view=T
 # - Every model trains for the same number of epochs, so a specialist takes fewer optimiser steps.
 #   On small data, part of the multi-domain model's lead is simply more training. Add
 #   `specialized-matched` to `models` to see how much.
-# - The `quick` preset has one seed and few images. It shows a direction; use `laptop` or `paper`
-#   for a result to quote.
-# - Sampling is per cell, and the area under a curve is scaled so that 100 is perfect. The book's
-#   page of departures from the paper gives the reasons.
+# - The `quick` preset has one seed and few images, so it shows only a direction. For a result to
+#   quote, add `-p preset laptop` or `-p preset paper`, and `-p dry_run true` to see the cost first.
+# - Sampling is per cell, and the area under a curve is scaled so that 100 is perfect.
+#   [Departures](../departures.md) gives the reasons.
 
 # %% [markdown]
 # ## The answer

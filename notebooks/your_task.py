@@ -18,6 +18,18 @@
 # medlib predict results/your_task/model new/*.png
 # ```
 
+# %% [markdown]
+# ## The method
+#
+# Each of the [methods](../manual/methods.md) trains another part of the same ViT, on the same images.
+# Each split then has one job:
+#
+# | Split | Decides |
+# |---|---|
+# | Training | The weights |
+# | Validation | The epoch, the learning rate, and the method that is saved |
+# | Test | Nothing. It only describes the choice |
+
 # %% tags=["parameters", "hide-input"]
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a folder of class folders, or a table; None is the built-in example
@@ -76,9 +88,6 @@ page.show("inputs", page.study.preview())
 
 # %% [markdown]
 # ## The plan and its cost
-#
-# Validation chooses each training's epoch, each method's learning rate, and the method. The test
-# images choose nothing.
 
 # %%
 page.plan()
@@ -129,7 +138,8 @@ page.result("threshold", diagnosis.operating_point, positive=page.study.paramete
 #
 # - The scores hold for images like the test split's. Another scanner or hospital needs its own.
 # - The `quick` and `laptop` presets train a small ViT on a share of the images. Raise
-#   `max_train_images`, or use `paper`, for the best model that your data can give.
+#   `max_train_images`, or add `-p preset paper`, for the best model that your data can give.
+#   `-p dry_run true` shows the cost first.
 
 # %% tags=["remove-cell"]
 page.finish()
