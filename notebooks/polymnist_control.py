@@ -97,9 +97,9 @@ page.summary()
 # %% [markdown]
 # ## What it means
 #
-# In the book's run, recall collapses as the paper says, and ends below chance. Only digits that look
-# like their partner, 4 above all, keep some of it. So the transfer on PolyMNIST does come from what
-# the domains share.
+# In the book's run, recall collapses as the paper says, and ends below chance. Only the pairs that
+# look alike, 4 with 9 and 3 with 8, keep some of it. So the transfer on PolyMNIST does come from
+# what the domains share.
 
 # %%
 page.verdicts()
