@@ -131,7 +131,8 @@ page.verdicts()
 #
 # The paper describes the gate both as a parameter and as depending on the input, and does not say
 # where the experts meet. By default the gate is a parameter on the pooled features.
-# `method_options` has the other readings: `{gmoe: {gate: input, fusion: block}}`.
+# `method_options` has the other readings: `{gmoe: {gate: input}}` and, where both experts have one
+# shape, `{gmoe: {fusion: block}}`.
 
 # %% [markdown]
 # ## Run it at the paper's scale
