@@ -92,9 +92,7 @@ def claims_page(scratch: Path) -> str:
             said = (
                 f"[{claim.statement}](runs/{claim.recording}.ipynb) <small>{claim.evidence}</small>"
             )
-            badge = {claims.SUPPORTED: "success", claims.REFUTED: "danger"}.get(
-                verdict, "secondary"
-            )
+            badge = {claims.SUPPORTED: "success", claims.REFUTED: "danger"}.get(verdict, "muted")
             lines.append(f"| {said} | {evidence} | {{bdg-{badge}}}`{verdict}` |")
         lines.append("")
     return "\n".join(lines)

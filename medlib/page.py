@@ -11,7 +11,7 @@ from IPython.display import display
 
 from medlib.data import polymnist
 from medlib.data.pixels import PixelCache
-from medlib.errors import plural
+from medlib.errors import listing, plural
 from medlib.report import claims, grids
 from medlib.report.explorers import Explorer
 from medlib.report.pairs import leaked_pairs
@@ -39,14 +39,9 @@ class Page:
         for name, facts in self.study.dataset_facts().items():
             domains = len(facts["domains"])
             where = f" in {domains} domains" * (domains > 1)
-            images, classes = (
-                plural(facts["images"], "image"),
-                plural(len(facts["labels"]), "class"),
-            )
-            _notes(
-                Notes(f"{name}: {images} of {classes}{where}.", facts["notes"]),
-                fold=bool(self.recording),
-            )
+            classes = f"{plural(len(facts['labels']), 'class')} ({listing(facts['labels'], 5)})"
+            headline = f"{name}: {plural(facts['images'], 'image')} of {classes}{where}."
+            _notes(Notes(headline, facts["notes"]), fold=bool(self.recording))
         for number, audit in enumerate(self.study.audits, 1):
             self.show(f"twins_{number}", leaked_pairs(audit))
 

@@ -15,7 +15,7 @@
 # Does it score what others have published? And when the audit finds test images with a twin in
 # training, what were they worth? That is
 #
-# $$\text{accuracy with the twins in training} - \text{accuracy without them},$$
+# $$\text{accuracy}_\text{twins kept} - \text{accuracy}_\text{twins dropped},$$
 #
 # on the same test images.
 
@@ -56,6 +56,9 @@ page = Page(studies.BeyondChecks, globals())
 
 # %% [markdown]
 # ## The data
+#
+# BreastMNIST and RetinaMNIST are small, and have published scores for this network. Brain-Tumor is a
+# much-used MRI set, most of whose test images [have a twin](../manual/audit.md) in training.
 
 # %%
 page.dataset()

@@ -19,8 +19,8 @@
 # validation only, add to the logit $z_y$ of each class how common that class is in the image's
 # domain $d$, counted on the training rows:
 #
-# $$\mathcal{L} = \text{cross-entropy}\big(z + \tau \log \hat p(\cdot \mid d),\; y\big)
-# + \lambda \operatorname{Var}(z)$$
+# $$\begin{aligned} \tilde z &= z + \tau \log \hat p(\cdot \mid d) \\
+# \mathcal{L} &= \text{cross-entropy}(\tilde z, y) + \lambda \operatorname{Var}(z) \end{aligned}$$
 #
 # At test time the offset is dropped, so the model needs no domain label. The first term is Menon et
 # al.'s logit adjustment, with a prior for each domain and a *strength* $\tau$. It leaves the logit

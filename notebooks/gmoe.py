@@ -65,6 +65,9 @@ page = Page(studies.GMoE, globals())
 
 # %% [markdown]
 # ## The data
+#
+# The book keeps [the last chapter](medvtab_tables.ipynb)'s two tasks, blood cells and chest CT. Its
+# stand-in for the medical expert has seen radiology, so it has the better chance on the CT.
 
 # %%
 page.dataset()

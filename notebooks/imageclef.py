@@ -22,7 +22,8 @@
 #
 # The grid is now organs by modalities. With $r_c$ the recall of cell $c$ and $h$ the held-out cell,
 #
-# $$\text{OOD accuracy} = r_h, \qquad \text{ID accuracy} = \operatorname*{mean}_{c \ne h} r_c,$$
+# $$\begin{aligned} \text{OOD accuracy} &= r_h, \\
+# \text{ID accuracy} &= \operatorname*{mean}_{c \ne h} r_c, \end{aligned}$$
 #
 # over the cells that have test images.
 

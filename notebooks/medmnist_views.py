@@ -29,7 +29,8 @@
 #
 # With $r_c$ the recall of cell $c$ on the untouched test set and $h$ the held-out cell,
 #
-# $$\text{OOD accuracy} = r_h, \qquad \text{ID accuracy} = \operatorname*{mean}_{c \ne h} r_c.$$
+# $$\begin{aligned} \text{OOD accuracy} &= r_h, \\
+# \text{ID accuracy} &= \operatorname*{mean}_{c \ne h} r_c. \end{aligned}$$
 #
 # Each cell is held out in turn, and the scores are averaged.
 

@@ -75,6 +75,10 @@ page = Page(studies.MedVTABTables, globals())
 
 # %% [markdown]
 # ## The data
+#
+# The book runs every method on two of the benchmark's tasks: photographs of single blood cells, with
+# or without malaria (LHNCBC), and chest CT slices, with or without COVID-19 (COVID-C). Both name
+# their patients, so none is in both training and test.
 
 # %%
 page.dataset()

@@ -76,6 +76,9 @@ page = Page(studies.PatientShift, globals())
 
 # %% [markdown]
 # ## The data
+#
+# Each malaria image is one red blood cell, and its file name says whose smear it was cut from. An
+# infected patient has cells of both classes.
 
 # %%
 page.dataset()

@@ -20,7 +20,8 @@
 # %% [markdown]
 # ## The method
 #
-# $$\text{class} = \text{digit} \bmod 5, \qquad \text{domain} = \lfloor \text{digit} / 5 \rfloor$$
+# $$\begin{aligned} \text{class} &= \text{digit} \bmod 5 \\
+# \text{domain} &= \lfloor \text{digit} / 5 \rfloor \end{aligned}$$
 #
 # The two members of a class now share a label and nothing else.
 

@@ -71,6 +71,9 @@ page = Page(studies.PromptScaling, globals())
 
 # %% [markdown]
 # ## The data
+#
+# The paper draws this curve on its colour datasets. The book takes one of them: photographs of single
+# blood cells, with or without malaria.
 
 # %%
 page.dataset()
