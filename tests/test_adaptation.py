@@ -69,7 +69,7 @@ def test_a_preset_scales_the_data_alike_for_every_seed_and_keeps_rare_classes(ma
     assert np.bincount(train.examples().targets).tolist() == [1, 10, 10]
 
 
-def test_left_and_right_are_never_mirrored_unless_asked(make, tmp_path):
+def test_digits_and_left_and_right_are_never_mirrored_unless_asked(make, tmp_path):
     sided = write_table(tmp_path / "d", grid_rows(labels=["kidney-left", "kidney-right"]))
 
     def flips(**changes):
@@ -77,6 +77,7 @@ def test_left_and_right_are_never_mirrored_unless_asked(make, tmp_path):
 
     assert [flips(), flips(flips="false")] == [{True}, {False}]
     assert [flips(data=sided), flips(data=sided, flips=True)] == [{False}, {True}]
+    assert flips(data=None) == {False}
 
 
 @pytest.mark.parametrize(

@@ -146,8 +146,8 @@ class AdaptationStudy(TaskStudy[Checked]):
         return self.vits.step_bytes(run)
 
     def _flips(self, task: Task) -> bool:
-        """A mirror would turn a left kidney into a right one."""
+        """A mirror would turn a left kidney into a right one, and spoil PolyMNIST's digits."""
         if self.parameters.flips is not None:
             return self.parameters.flips
         names = " ".join(task.manifest.classes).casefold()
-        return "left" not in names and "right" not in names
+        return not (task.manifest.generated or "left" in names or "right" in names)
