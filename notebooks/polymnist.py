@@ -147,8 +147,11 @@ page.result("figure_a2", curves.auc_by_level, series="uniform")
 # ## What it means
 #
 # In the book's run, the paper's picture holds. With uneven cells, the pooled model recalls a digit
-# that its modality never showed it about as well as one that it did. More images of one modality
-# make a better model of the cells that it has, but cannot supply the cell that it lacks.
+# that its modality never showed it nearly as well as one that it did. More images of one modality
+# make an even better model of the cells that it has, but cannot supply the cell that it lacks.
+#
+# The even cells are smaller, and there the pooled model keeps only about half of its recall. That is
+# still far above chance, so the transfer does not come from imbalance, but it does need images.
 #
 # The ordinary specialists' low ID accuracy says less: on so few images they take very few steps.
 
