@@ -120,10 +120,10 @@ page.result("figure_c1", curves.accuracy_by_amount)
 # %% [markdown]
 # ## What it means
 #
-# The book's run has a few hundred images at 32 px, and both models are weak on them. Pooling is a few
-# points ahead, well short of the paper's ten, and an organ that a modality never showed is recalled
-# less often than by chance. Read it as a small trial of the method, not as a test of the paper's
-# result at 224 px.
+# The book's run trains on under a thousand images at 32 px. Both models are weak on them, and still
+# improve with each step up in data. Pooling is a few points ahead throughout, well short of the
+# paper's ten, and an organ that a modality never showed is recalled less often than by chance. Read
+# it as a small trial of the method, not as a test of the paper's result at 224 px.
 
 # %%
 page.verdicts()

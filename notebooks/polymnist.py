@@ -151,7 +151,7 @@ page.result("figure_a2", curves.auc_by_level, series="uniform")
 # make an even better model of the cells that it has, but cannot supply the cell that it lacks.
 #
 # The even cells are smaller, and there the pooled model keeps only about half of its recall. That is
-# still far above chance, so the transfer does not come from imbalance, but it does need images.
+# still far above chance, so the transfer does not come from imbalance.
 #
 # The ordinary specialists' low ID accuracy says less: on so few images they take very few steps.
 

@@ -46,7 +46,7 @@ class ImageCLEF(GridStudy[ImageCLEFParameters]):
         learning_rate=5e-4,
         weight_decay=1e-5,
     )
-    presets = grid_presets(scaled={"image_size": 32})
+    presets = grid_presets(scaled={"image_size": 32, "epochs": 10})
 
     def source(self) -> Source:
         return replace(
