@@ -94,9 +94,10 @@ page.summary()
 # %% [markdown]
 # ## What it means
 #
-# In the book's run, pooling's lead disappears once the cells are even. Do not credit that to balance:
-# BRISC was nearly even to begin with. The cap happens to leave the pooled model a last batch of only
-# a few images in each epoch, which is a likelier cause on samples this small. We have not tested it.
+# In the book's run, pooling stays ahead once the cells are even, but by less. Do not credit that to
+# balance: BRISC was nearly even to begin with. The cap mostly makes the samples smaller, which leaves
+# the pooled model fewer extra steps over a specialist, and at the smallest sample none.
+# [A fair race](beyond_fair_specialists.ipynb) measures what those steps are worth.
 
 # %%
 page.verdicts()
@@ -105,6 +106,9 @@ page.verdicts()
 # ## Departures from the paper
 #
 # - Today's OrganCMNIST has a cell of 595 training images, which stays just under the cap of 600.
+# - The book sets `train_per_cell` a little under BRISC's smallest cell. At that cell's size, each of
+#   the pooled model's epochs would end in a batch of a few images, which
+#   [costs accuracy](../manual/limits.md#the-evidence) and shrinks its lead further.
 # - ID accuracy covers the same cells for both models, and sampling is per cell.
 
 # %% [markdown]
