@@ -16,7 +16,8 @@ from medlib.studies import MedVTABTables
 
 
 def compare(backbone: str, interface: str, scratch: Path, **chosen: object) -> None:
-    settings = {"preset": "laptop", "methods": list(METHODS), "device": "cpu"} | chosen
+    settings = {"preset": "laptop", "methods": list(METHODS), "device": "cpu"}
+    settings |= {"image_size": 96, "batch_size": 16} | chosen
     settings |= {"backbone": backbone, "medical_backbone": backbone, "out": scratch / "out"}
     study = MedVTABTables(**settings, store=scratch / "planned")
     estimate, cores = study.cost().seconds, len(study.devices)

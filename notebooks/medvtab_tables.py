@@ -148,8 +148,8 @@ page.beside("medvtab_tables-cached", comparisons.scores, benchmark_tables.by_mod
 #
 # In the book's run, what matters is to change something inside the ViT: adapters are far ahead of a
 # linear head, and most methods that reach inside are hard to tell apart. Full fine-tuning is behind
-# adapters, against the paper. But it had a few hundred images and steps and one learning rate, which
-# is the setting that suits it least.
+# adapters, against the paper, although validation chose each one's learning rate. But it had only a
+# few hundred images and steps, which is the setting that suits it least.
 
 # %%
 page.verdicts()

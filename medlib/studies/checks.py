@@ -25,7 +25,7 @@ class BeyondChecks(TaskStudy[ChecksParameters]):
     recipe = Recipe()
     presets = {  # noqa: RUF012
         "quick": {"seeds": PAPER_SEEDS[:1], "epochs": 10},
-        "laptop": {"seeds": PAPER_SEEDS[:3], "epochs": 15},
+        "laptop": {"seeds": PAPER_SEEDS[:3], "epochs": 10},
         "paper": {"seeds": PAPER_SEEDS},
     }
 

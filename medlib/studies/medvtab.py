@@ -17,6 +17,10 @@ from medlib.studies.parameters import (
 
 # With ViT-B and 19 tasks these give the paper's 1.01X, 1.02X, 1.05X, 1.10X, 1.17X and 1.39X.
 PROMPT_LENGTHS = [1, 5, 20, 45, 80, 187]
+# 200 steps, small enough for every method on two tasks within the hour.
+LAPTOP = {"image_size": 64, "epochs": 4, "batch_size": 8}
+# A study of one method keeps one rate, so that only its own axis varies.
+LAPTOP_AT_ONE_RATE = LAPTOP | {"search_rates": False}
 Lengths = Ascending[Annotated[Count, Field(le=2000)]]
 
 
@@ -31,6 +35,7 @@ class MedVTABTables(AdaptationStudy[TablesParameters]):
     parameter_type = TablesParameters
     presets = task_presets(
         {"methods": ["full", "linear", "adapter", "vpt-shallow", "vpt-deep", "gapt", "lspt"]},
+        laptop=LAPTOP,
         paper={"backbone": ["mae", PAPER_BACKBONE]},
     )
 
@@ -57,6 +62,7 @@ class GMoE(AdaptationStudy[GMoEParameters]):
             "methods": ["linear", "mlp3", "partial1", "sidetune", "bias", "adapter", "moe", "gmoe"],
             "control_backbone": "dinov2-small",
         },
+        laptop=LAPTOP,
         paper={"control_backbone": "mae"},
     )
 
@@ -83,7 +89,7 @@ class PromptScaling(AdaptationStudy[ScalingParameters]):
 
     name = "prompt_scaling"
     parameter_type = ScalingParameters
-    presets = task_presets({"prompt_lengths": PROMPT_LENGTHS})
+    presets = task_presets({"prompt_lengths": PROMPT_LENGTHS}, laptop=LAPTOP_AT_ONE_RATE)
 
     def make_entries(self, task: Task) -> list[Entry]:
         chosen, rows = self.parameters, self.selection(task)
