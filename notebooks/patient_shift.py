@@ -133,9 +133,10 @@ page.result("leads", benchmark_tables.leads, within=["prompt_length", "images", 
 # %% [markdown]
 # ## What it means
 #
-# In the book's run, new patients cost nothing that these intervals can show. There is no peak at 80
-# patients either: more of them score higher. The control suggests that much of that is the extra
-# images and steps that they bring.
+# In the book's run, new patients cost nothing that these intervals can show. Nor is there a clear
+# peak at 80 patients. With short prompts the score rises with their number and then levels off, and
+# with long ones it is nearly flat. The control suggests that much of the rise is the extra images and
+# steps that more patients bring.
 
 # %%
 page.verdicts()

@@ -11,7 +11,7 @@ from medlib.data.manifest import Manifest
 from medlib.data.tasks import Entry, Task
 from medlib.errors import InputError, listing
 from medlib.studies.adaptation import AdaptationStudy, task_presets
-from medlib.studies.medvtab import PROMPT_LENGTHS, Lengths
+from medlib.studies.medvtab import LAPTOP_AT_ONE_RATE, PROMPT_LENGTHS, Lengths
 from medlib.studies.parameters import Ascending, Count, TaskParameters
 
 PAPER_PATIENTS = 160
@@ -37,7 +37,7 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
         {"prompt_lengths": PROMPT_LENGTHS, "max_test_images": None},
         # Enough that even the control has an image of every patient.
         quick={"prompt_lengths": [5], "max_train_images": 480},
-        laptop={"prompt_lengths": [5, 80], "max_train_images": 640},
+        laptop=LAPTOP_AT_ONE_RATE | {"prompt_lengths": [5, 80], "max_train_images": 640},
     )
 
     def settle(self, manifest: Manifest) -> Manifest:
