@@ -93,9 +93,10 @@ page.result("trade_off", remedies.trade_off)
 # %% [markdown]
 # ## What it means
 #
-# In the book's run on small samples of brain MRI, most of pooling's lead in distribution is longer
-# training: matched specialists nearly close it. On a cell that has been thinned, most of the lead
-# remains. So the other domains' images matter where a class is scarce, and little elsewhere.
+# In the book's run on small samples of brain MRI, where pooling clearly leads in distribution, most
+# of that lead is longer training: matched specialists nearly close it. On a cell that has been
+# thinned, nearly all of the lead remains. So the other domains' images matter where a class is
+# scarce, and little elsewhere.
 
 # %% [markdown]
 # ## Run it at the paper's scale

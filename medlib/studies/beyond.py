@@ -67,5 +67,6 @@ class BeyondFairSpecialists(GridStudy[GridParameters]):
     name = "beyond_fair_specialists"
     parameter_type = GridParameters
     presets = grid_presets(
-        every={"models": [POOLED, SPECIALIZED, MATCHED]}, scaled={"ood_levels": [0, 85]}
+        every={"models": [POOLED, SPECIALIZED, MATCHED]},
+        scaled={"ood_levels": [0, 85], "epochs": 10},
     )
