@@ -39,7 +39,8 @@ class Page:
         for name, facts in self.study.dataset_facts().items():
             domains = len(facts["domains"])
             where = f" in {domains} domains" * (domains > 1)
-            classes = f"{plural(len(facts['labels']), 'class')} ({listing(facts['labels'], 5)})"
+            labels = facts["labels"]
+            classes = f"{plural(len(labels), 'class')} ({listing(labels, 5, '; ')})"
             headline = f"{name}: {plural(facts['images'], 'image')} of {classes}{where}."
             _notes(Notes(headline, facts["notes"]), fold=bool(self.recording))
         for number, audit in enumerate(self.study.audits, 1):

@@ -133,7 +133,7 @@ page.verdicts()
 #
 # - The shift is a tenth of the image, as the paper says. Its code shifts by up to 24 source pixels.
 # - Both models are averaged over the same cells: those that have a test image and a specialist.
-# - The `quick` and `laptop` presets use 32 px images, where the paper has 224 px.
+# - The `quick` and `laptop` presets have 32 px images and 10 epochs, where the paper has 224 px and 25.
 
 # %% [markdown]
 # ## Run it at the paper's scale

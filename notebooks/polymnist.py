@@ -128,8 +128,9 @@ page.result("explorer", explorers.grid)
 # %% [markdown]
 # ## Distribution by distribution (Figures 4 and 5)
 #
-# Distributions are ordered by their median cell. The narrowest leave a modality with no training
-# image, and so with no specialist. Its cells are compared for no model, and are listed apart above.
+# Distributions are ordered by their median cell. At the paper's scale, the narrowest leave a modality
+# with no training image, and so with no specialist. Its cells are then compared for no model, and are
+# listed apart.
 
 # %%
 page.result("figure_4", curves.differences, series="uneven")
