@@ -137,7 +137,7 @@ class Bench:
             self.folder, 28, (200, 40, 40) if self.miniature else (17000, 3200, 23000)
         )
         model, count = ModelSpec((self.resnet,)), 3 if self.miniature else 40
-        recipe = Recipe(epochs=6, batch_size=16) if self.miniature else Recipe()
+        recipe = Recipe(epochs=6, batch_size=16, learning_rate=0.01) if self.miniature else Recipe()
         runs = [Run(rows, model, recipe, seed) for seed in range(count)]
         rate = count * runs[0].image_passes / self.sweep_seconds(runs, SMALL_RUNS_PER_GPU)
         predicted, seconds = plain_loop.train(runs[0].job(), self.device)

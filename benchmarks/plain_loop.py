@@ -1,6 +1,7 @@
 """The baseline: a recipe as one would write it, on stock timm or PEFT and stock AdamW."""
 
 import copy
+import math
 import multiprocessing
 import time
 from collections.abc import Callable, Sequence
@@ -62,16 +63,14 @@ def train(
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trainable, weight_decay=recipe.weight_decay)
     generator = torch.Generator().manual_seed(job.seed)
-    best_score, best_state = -1.0, {}
+    best_score, best_state, steps = -1.0, {}, math.ceil(len(images) / recipe.batch_size)
     for epoch in range(recipe.epochs):
         model.train()
-        order = torch.randperm(len(images), generator=generator).split(recipe.batch_size)
+        order = torch.randperm(len(images), generator=generator).tensor_split(steps)
         batches = ((images[rows], targets[rows]) for rows in order)
         if data_loader:
-            batches = DataLoader(TensorDataset(images, targets), recipe.batch_size, shuffle=True)
+            batches = DataLoader(TensorDataset(images, targets), batch_sampler=order)
         for step, (batch, answers) in enumerate(batches):
-            if len(batch) < 2:
-                continue
             factor = recipe.schedule.rate_factor(epoch + (step + 0.5) / len(order), recipe.epochs)
             optimizer.param_groups[0]["lr"] = recipe.learning_rate * factor
             if recipe.shift_fraction:

@@ -1,3 +1,3 @@
 """Studies of medical image learning. Start at `medlib.studies`."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

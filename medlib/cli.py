@@ -81,7 +81,11 @@ def _audit(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace) -> None:
-    from medlib.predict import predict
+    from medlib.predict import UnreadInputs, predict
     from medlib.report.tables import write_csv
 
-    write_csv(predict(arguments.model, arguments.images).round(6), sys.stdout)
+    try:
+        write_csv(predict(arguments.model, arguments.images).round(6), sys.stdout)
+    except UnreadInputs as error:
+        write_csv(error.table.round(6), sys.stdout)
+        raise

@@ -1,6 +1,7 @@
 """Errors that a user can act on, and the phrases that their messages share."""
 
 import difflib
+import logging
 from collections.abc import Iterable, Sequence
 
 # Starts the message of a failure that trying again would only repeat.
@@ -19,6 +20,11 @@ class InputError(MedlibError, ValueError):
 
 class RunError(MedlibError, RuntimeError):
     """A training diverged or died."""
+
+
+def notify(message: str) -> None:
+    """Say what medlib did unasked. It goes to standard error, unless logging is set up."""
+    logging.getLogger("medlib").warning(message)
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

@@ -4,8 +4,9 @@ import html
 import itertools
 import re
 from collections.abc import Callable
+from importlib.resources import files
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 from IPython.display import display
 
@@ -24,16 +25,28 @@ INTERVAL = re.compile(r"\((−?[\d.]+) to (−?[\d.]+)\)")
 
 
 class Page:
-    """In a dry run it shows the data and the plan, and skips every result."""
+    """In a dry run it shows the data and the plan, and skips every result.
+
+    It has `out` to itself until `finish`, and earlier results there stay until then.
+    """
+
+    # A cell that is run again makes a new page, which takes the folder over.
+    _open: ClassVar["Page | None"] = None
 
     def __init__(self, study: type[Study], namespace: dict[str, Any]) -> None:
         """`namespace` is the notebook's `globals()`."""
         self.study = study(**_parameters(namespace, study.parameter_type.model_fields))
         self.recording = self.study.recording
         self.results: Results | None = None
+        if Page._open:
+            Page._open.study.output.abandon()
+        Page._open = self
+        output, is_dry = self.study.output.__enter__(), self.study.parameters.dry_run
+        output.reserve([] if is_dry else _exhibit_files(self.study.name))
         if self.recording:
             self.results = self.study.run()
-            _notes(self.recording.banner(self.results.runs), "admonition note")
+            banner = self.recording.banner(self.results.runs, self.study.fingerprint())
+            _notes(banner, "admonition note")
 
     def dataset(self) -> None:
         for name, facts in self.study.dataset_facts().items():
@@ -84,12 +97,9 @@ class Page:
 
     def show(self, name: str, exhibit: Exhibit) -> None:
         """Figures, tables and notes are also saved in `out` as `name`."""
-        if not self.study.parameters.dry_run:
-            # An earlier run may have left an exhibit that this one does not have.
-            for suffix in "png", "pdf", "csv", "tex", "txt":
-                (self.study.out / f"{name}.{suffix}").unlink(missing_ok=True)
-            if isinstance(exhibit, Plot | Table | Notes):
-                exhibit.save(self.study.out, name)
+        if isinstance(exhibit, Plot | Table | Notes) and not self.study.parameters.dry_run:
+            with self.study.output as out:
+                exhibit.save(out.draft, name)
         if isinstance(exhibit, Plot):
             display(exhibit)
             _show(f'<p class="caption">{html.escape(exhibit.caption)}</p>', exhibit.caption)
@@ -108,11 +118,14 @@ class Page:
     def beside(self, recording: str, *makers: Callable[..., Exhibit]) -> None:
         """In the book only: exhibits of another recording of this study, under its own banner."""
         if self.recording:
+            Page._open = None
             other = Page(
                 type(self.study), {"recorded": recording, "out": self.study.out / recording}
             )
             for make in makers:
                 other.result(getattr(make, "func", make).__name__, make)
+            other.finish()
+            Page._open = self
 
     def summary(self) -> None:
         if self.results:
@@ -127,9 +140,20 @@ class Page:
             _notes(Notes(f"On this page's data and hardware, the paper preset is {cost}."))
 
     def finish(self) -> None:
-        """Fail the notebook if a training failed, now that the rest is on the page."""
+        """Publish `out`, and fail the notebook if a training failed."""
+        if self.results:
+            self.study.output.replace_results(finished=self.results.failures.empty)
+        self.study.output.__exit__(None, None, None)
         if self.results:
             self.results.raise_failures()
+
+
+def _exhibit_files(study: str) -> list[str]:
+    """What the study's notebook saves, read off its source."""
+    notebook = files("medlib.notebooks") / f"{study}.py"
+    source = notebook.read_text(encoding="utf-8") if notebook.is_file() else ""
+    names = re.findall(r'page\.(?:show|result|examples)\(\s*"(\w+)"', source)
+    return [f"{name}.{suffix}" for name in [*names, "twins_1"] for suffix in ("png", "pdf", "tex")]
 
 
 def _parameters(namespace: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:

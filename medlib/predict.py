@@ -9,12 +9,12 @@ import pandas as pd
 import torch
 
 from medlib import metrics
-from medlib.data.decode import is_dicom
-from medlib.data.folders import images_under
+from medlib.data.decode import files_under, is_dicom, is_image
+from medlib.data.folders import NOT_AN_IMAGE
 from medlib.data.manifest import LABEL_SEPARATOR
 from medlib.data.pixels import decode_files, refuse
-from medlib.errors import InputError
-from medlib.models.saved import load_model
+from medlib.errors import InputError, notify
+from medlib.models.saved import SavedModel, load_model
 from medlib.spec import first_slices
 from medlib.train.batches import prediction_batch, prepare
 from medlib.train.processor import fast_products
@@ -26,49 +26,83 @@ def predict(model: str | Path, images: str | Path | Iterable[str | Path]) -> pd.
     """A row for each image or volume: `path`, `label`, and each class's probability.
 
     A folder stands for every image under it. Where an image may have several labels, `label`
-    joins those whose probability is over one half.
+    joins those whose probability is over one half. Each file that is passed over is named with
+    the reason. If any cannot be read, `UnreadInputs` has the others' rows.
     """
     given = [Path(i).expanduser() for i in ([images] if isinstance(images, str | Path) else images)]
-    paths = [path for item in given for path in _sources(item)]
+    paths, skipped, problems = _sources(given)
     if not paths:
+        refuse(problems)
         raise InputError("There is no image to classify.")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     saved = load_model(Path(model).expanduser(), device)
     side, size = saved.preprocessing.image_size, prediction_batch(saved.preprocessing, device)
-    named, volumes, problems = [], [], {}
+    named: list[str] = []
+    volumes = []
 
     def squares() -> Iterator[np.ndarray]:
         for path, decoded in zip(paths, decode_files(paths, saved.preprocessing), strict=True):
             if isinstance(decoded, Exception):
                 problems[path] = str(decoded)
                 continue
-            for _, slices in itertools.groupby(decoded, lambda image: (image.volume, image.file)):
-                images = list(slices)
-                named.append(images[0].file or path)
-                for image in images:
+            skipped.update(decoded.skipped)
+            for name, slices in decoded.scans.items():
+                named.append(name)
+                for image in slices:
                     volumes.append(len(named))
                     yield np.broadcast_to(image.image, (side, side, 3))
 
-    outputs, stream = [], squares()
+    outputs, stream = [np.empty((0, len(saved.classes)), np.float32)], squares()
     while batch := list(itertools.islice(stream, size)):
         pixels = torch.from_numpy(np.stack(batch)).to(device)
         outputs.append(saved.classifier(prepare(pixels, saved.preprocessing)).cpu().numpy())
-    refuse(problems)
+    for path in sorted(skipped.keys() - set(paths)):
+        notify(f"Passed over {path}: {skipped[path]}.")
 
     logits = metrics.by_volume(np.concatenate(outputs), np.array(volumes))
-    logits, classes = logits[first_slices(np.array(volumes))], np.array(saved.classes)
+    table = _table(named, logits[first_slices(np.array(volumes))], saved)
+    try:
+        refuse(problems)
+    except InputError as error:
+        raise UnreadInputs(str(error), table) from None
+    return table
+
+
+class UnreadInputs(InputError):
+    """`table` has the predictions for the inputs that could be read."""
+
+    def __init__(self, message: str, table: pd.DataFrame) -> None:
+        super().__init__(message)
+        self.table = table
+
+
+def _table(paths: list[str], logits: np.ndarray, saved: SavedModel) -> pd.DataFrame:
+    classes = np.array(saved.classes)
     if saved.multi_label:
         labels = [LABEL_SEPARATOR.join(classes[row > 0]) for row in logits]
     else:
         labels = classes[logits.argmax(axis=1)].tolist()
-    chances = pd.DataFrame(metrics.probabilities(logits, saved.multi_label), columns=saved.classes)
-    return pd.concat([pd.DataFrame({"path": named, "label": labels}), chances], axis=1)
+    table = pd.DataFrame({"path": paths, "label": labels})
+    headers = [f"{name} (class)" if name in table else name for name in saved.classes]
+    chances = pd.DataFrame(metrics.probabilities(logits, saved.multi_label), columns=headers)
+    return pd.concat([table, chances], axis=1)
 
 
-def _sources(path: Path) -> list[str]:
-    """A folder that itself holds DICOM files is read as series, as its subfolders are."""
-    if not path.is_dir():
-        return [str(path)]
-    found = images_under(path)
-    slices = {p for p in images_under(path, recursive=False) if is_dicom(p)}
-    return [str(path)] if slices and slices == set(found) else found
+def _sources(given: list[Path]) -> tuple[list[str], dict[str, str], dict[str, str]]:
+    """The files and DICOM folders to decode, the files passed over, and the folders with none."""
+    paths, problems = [], {}
+    skipped: dict[str, str] = {}
+    for item in given:
+        if not item.is_dir():
+            paths.append(str(item))
+            continue
+        files = files_under(item)
+        pictures = [path for path in files if is_image(path) and not is_dicom(path)]
+        # DICOM files are read a folder at a time, which makes volumes of their series.
+        folders = {str(Path(path).parent) for path in filter(is_dicom, filter(is_image, files))}
+        series = [f for f in folders if folders.isdisjoint(map(str, Path(f).parents))]
+        paths += sorted(pictures + series, key=lambda path: Path(path).parts)
+        skipped |= dict.fromkeys((path for path in files if not is_image(path)), NOT_AN_IMAGE)
+        if not (pictures or series):
+            problems[str(item)] = "it holds no image"
+    return paths, skipped, problems

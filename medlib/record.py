@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from medlib.errors import MedlibError
+from medlib.ledger import ABOUT
 from medlib.report import curves
 from medlib.studies import STUDIES
-from medlib.studies.recordings import ABOUT, FOLDER, Recording, declarations
+from medlib.studies.recordings import FOLDER, Recording, declarations
 
 WORK = Path("results/recording")
 HEADLINE = "medmnist_views"  # the recording whose figure opens the README and the book

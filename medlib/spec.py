@@ -11,8 +11,10 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-# Raise this with any change that alters the scores of unchanged settings. It is in every key.
-NUMERICS_VERSION = 1
+# Raise this with any change that alters the scores of unchanged settings.
+NUMERICS_VERSION = 2
+# Raise this when any input would decode, or any dataset be generated, differently.
+DECODER_VERSION = 2
 
 # Batch normalisation cannot train on one image.
 SMALLEST_BATCH = 2
@@ -29,11 +31,12 @@ class Backbone:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Backbones, the method that adapts them, and that method's options as (name, value)."""
+    """Backbones, the method that adapts them, its options as (name, value) and its version."""
 
     backbones: tuple[Backbone, ...]
     method: str = "stock"
     options: tuple[tuple[str, float | str], ...] = ()
+    version: int = 1
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,10 @@ class Recipe:
     def reads_domains(self) -> bool:
         return bool(self.correction or self.balanced_cells or self.group_dro)
 
+    def steps(self, images: int) -> int:
+        """An epoch is cut into this many even batches. A short last one would cost points."""
+        return max(1, min(math.ceil(images / self.batch_size), images // SMALLEST_BATCH))
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -178,6 +185,10 @@ class Rows(Hashable, Protocol):
     @property
     def whole(self) -> "Rows":
         """The rows that these were cut from, if other runs take other cuts of them."""
+
+    @property
+    def views(self) -> tuple[str, ...] | None:
+        """Those of the preprocessing's views that a model of these rows may be shown."""
 
     def __len__(self) -> int: ...
 
@@ -230,7 +241,7 @@ class Run:
             domains = np.append(rows.train.examples().domains, rows.validation.examples().domains)
             contents.append(hashlib.sha256(domains.astype("<i4").tobytes()).hexdigest())
         return digest_of(
-            NUMERICS_VERSION,
+            versions(),
             contents,
             settings(self.model),
             settings(self.recipe),
@@ -268,6 +279,11 @@ class Run:
 
 # One run for each learning rate. Validation chooses among them.
 Candidates = tuple[Run, ...]
+
+
+def versions() -> dict[str, int]:
+    """Of the code between a file and a prediction. They are in the key of all that it makes."""
+    return {"numerics": NUMERICS_VERSION, "decoder": DECODER_VERSION}
 
 
 def settings(spec: Any) -> Any:

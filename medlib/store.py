@@ -1,9 +1,8 @@
 """Finished runs and caches on disk, one file a key, safe to share and to interrupt."""
 
 import json
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -12,7 +11,8 @@ from filelock import BaseFileLock, FileLock
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from medlib.errors import InputError
+from medlib.errors import InputError, notify
+from medlib.files import publishing, unseal
 from medlib.spec import Candidates, Run
 
 FORMAT_VERSION = 1
@@ -43,6 +43,7 @@ def best_on_validation(candidates: Candidates, records: dict[str, Record]) -> Ru
 @dataclass(frozen=True)
 class Store:
     root: Path
+    _checked: dict[tuple, Record | None] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         try:
@@ -72,24 +73,42 @@ class Store:
         for split, values in logits.items():
             arrays[f"{split}_logits"] = values.clip(-6e4, 6e4).astype(np.float16)
             arrays[f"{split}_predicted"] = values.argmax(axis=1).astype(np.int16)
-        header = {"format_version": str(FORMAT_VERSION), "record": json.dumps(asdict(record))}
+        text = json.dumps(asdict(record))
+        header = {"format_version": str(FORMAT_VERSION), "record": text}
         with publishing(self.path(key)) as partial:
-            save_file(arrays, partial, header)
-        self.checkpoint(key).unlink(missing_ok=True)
+            save_file(arrays, partial, header | {"checksum": _checksum(arrays, text)})
+        unseal(self.checkpoint(key))
 
     def record(self, key: str) -> Record | None:
         """None when the run is not stored, or its file was damaged and has to be made again."""
         try:
+            stat = self.path(key).stat()
+        except FileNotFoundError:
+            return None
+        version = key, stat.st_ino, stat.st_size, stat.st_mtime_ns
+        if version not in self._checked:
+            self._checked[version] = self._read_record(key)
+        return self._checked[version]
+
+    def _read_record(self, key: str) -> Record | None:
+        try:
             with safe_open(self.path(key), "numpy") as file:
                 header = file.metadata()
-        except (FileNotFoundError, SafetensorError):
-            return None
-        if int(header["format_version"]) > FORMAT_VERSION:
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            is_newer = int(header["format_version"]) > FORMAT_VERSION
+            found = _checksum(arrays, header["record"])
+            # A run of medlib 0.2 has no checksum.
+            if not is_newer and header.get("checksum", found) == found:
+                return Record(**json.loads(header["record"]))
+        except (SafetensorError, KeyError, TypeError, ValueError):
+            is_newer = False
+        if is_newer:
             raise InputError(f"{self.path(key)} was written by a newer medlib. Upgrade medlib.")
-        return Record(**json.loads(header["record"]))
+        notify(f"The run {key} in the store is damaged, so it is trained again.")
+        return None
 
     def finished(self, keys: Iterable[str]) -> list[str]:
-        return [key for key in keys if self.path(key).exists() and self.record(key)]
+        return [key for key in keys if self.record(key)]
 
     def predicted(self, key: str, split: str = "test") -> np.ndarray:
         """The predicted class of each of the run's rows, in manifest order."""
@@ -107,15 +126,8 @@ class Store:
         return self.root / "runs" / key[:2] / f"{key}.safetensors"
 
 
-@contextmanager
-def publishing(path: Path) -> Iterator[Path]:
-    """Yield a path to write, then rename it to `path`, so no reader sees half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _checksum(arrays: dict[str, np.ndarray], record: str) -> str:
+    total = zlib.crc32(record.encode())
+    for name in sorted(arrays):
+        total = zlib.crc32(arrays[name].tobytes(), total)
+    return str(total)

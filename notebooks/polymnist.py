@@ -147,12 +147,13 @@ page.result("figure_a2", curves.auc_by_level, series="uniform")
 # %% [markdown]
 # ## What it means
 #
-# In the book's run, the paper's picture holds. With uneven cells, the pooled model recalls a digit
-# that its modality never showed it nearly as well as one that it did. More images of one modality
-# make an even better model of the cells that it has, but cannot supply the cell that it lacks.
+# The book's run has one seed, like the paper's, so it describes these models and settles no claim.
+# They fit the paper's picture. With uneven cells, the pooled model recalls a digit that its modality
+# never showed it nearly as well as one that it did. The upsampled specialists are even better on
+# the cells that they have, but do not recall the cell that they lack.
 #
 # The even cells are smaller, and there the pooled model keeps only about half of its recall. That is
-# still far above chance, so the transfer does not come from imbalance.
+# still far above chance, so this model's transfer does not come from imbalance.
 #
 # The ordinary specialists' low ID accuracy says less: on so few images they take very few steps.
 

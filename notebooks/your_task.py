@@ -34,7 +34,7 @@
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a folder of class folders, or a table; None is the built-in example
 methods = None  # None is all, but moe and gmoe only with a medical_backbone or the paper preset
-positive_label = None  # of two classes, the one that sensitivity is about
+positive_label = None  # the class that sensitivity is about, against the rest
 label_column = None  # a header, or a list of 0/1 columns
 domain_column = None
 patient_column = None
@@ -125,9 +125,9 @@ page.result("worst_errors", diagnosis.worst_errors)
 # %% [markdown]
 # ## Can its probabilities be trusted?
 #
-# A calibrated model is right nine times in ten when it is 90% sure. With two classes, a table
-# follows of what another threshold than one half would do. `medlib predict` names the likelier
-# class, so apply such a threshold to the probabilities that it prints.
+# A calibrated model is right nine times in ten when it is 90% sure. With two classes or a
+# `positive_label`, a table follows of what another threshold would do. `medlib predict` names the
+# likeliest class, so apply such a threshold to the probabilities that it prints.
 
 # %%
 page.result("calibration", diagnosis.calibration)

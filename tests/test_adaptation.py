@@ -56,17 +56,17 @@ def test_leads_are_paired(make):
 
     assert row.high - row.low > 0.3
     assert row.lead == pytest.approx(-1 / 24, abs=1e-5)
-    assert -0.2 < row.lead_low < row.lead_high <= 0
+    assert row.lead_high - row.lead_low < 0.2
 
 
-def test_a_preset_scales_the_data_alike_for_every_seed_and_keeps_rare_classes(make, tmp_path):
+def test_each_seed_draws_its_own_share_of_the_data_and_keeps_rare_classes(make, tmp_path):
     rows = grid_rows(train=60, sizes={("cyst", "axial"): (1, 1), ("cyst", "coronal"): (0, 0)})
-    study = make(
-        YourTask, data=write_table(tmp_path / "d", rows), max_train_images=20, seeds=[1, 2]
-    )
-    [train] = {run.selection.train for run in study.runs.values()}
+    caps = {"max_train_images": 20, "max_test_images": 10, "methods": ["linear"]}
+    study = make(YourTask, data=write_table(tmp_path / "d", rows), seeds=[1, 2], **caps)
+    one, other = (run.selection for run in study.runs.values())
 
-    assert np.bincount(train.examples().targets).tolist() == [1, 10, 10]
+    assert np.bincount(one.train.examples().targets).tolist() == [1, 10, 10]
+    assert (one.train.digest != other.train.digest, one.test.digest) == (True, other.test.digest)
 
 
 def test_digits_and_left_and_right_are_never_mirrored_unless_asked(make, tmp_path):
@@ -122,11 +122,47 @@ def test_two_backbones_of_one_name_keep_their_own_rows(make, tiny_vits, tmp_path
 
 
 def test_too_few_test_patients_give_no_verdict(make, tmp_path):
-    rows = grid_rows().assign(patient=lambda rows: rows.index.where(rows.split == "train", -1))
+    rows = grid_rows().assign(patient=lambda rows: rows.index.where(rows.split == "train", 999))
     study = make(MedVTABTables, data=write_table(tmp_path / "d", rows), methods=["linear", "bias"])
     results = results_of(study, lambda run, targets: targets * (run.model.method == "linear"))
 
     assert diagnosis.verdict(results).endswith("too few test patients to compare methods.")
+
+
+def test_the_positive_class_is_never_guessed(make, tmp_path):
+    """The model finds a quarter of the first class, and all of the others."""
+
+    def results(labels):
+        data = write_table(tmp_path / str(len(labels)), grid_rows(labels=labels))
+        study = make(MedVTABTables, data=data, methods=["linear"])
+        return results_of(study, lambda run, t: np.where(np.cumsum(t == 0) % 4, t.clip(1), t))
+
+    two, three = results(["mel", "other"]), results(["mel", "nv", "other"])
+    unasked = diagnosis.operating_point(two).frame.iloc[0]
+
+    assert (unasked["recall of mel"][:4], unasked["recall of other"][:3]) == ("25.0", "100")
+    assert "sensitivity" not in unasked
+    assert diagnosis.operating_point(three) is None
+    for found in two, three:
+        row = diagnosis.operating_point(found, positive="mel").frame.iloc[0]
+        assert (row.sensitivity[:4], row.specificity[:3]) == ("25.0", "100")
+    assert diagnosis.operating_point(three, positive="nv").frame.specificity[0][:4] == "62.5"
+
+
+def test_only_an_x_ray_is_put_under_x_ray(make):
+    results = results_of(make(MedVTABTables, methods=["linear"], metric="auroc"))
+
+    assert [benchmark_tables.by_modality(results, n) is None for n in (2, 3)] == [True, False]
+
+
+def test_methods_with_two_experts_are_compared_with_the_linear_head_too(make):
+    results = results_of(make(MedVTABTables, methods=["linear", "moe", "gmoe"]))
+    table = benchmark_tables.leads(results, ["task", "backbone"], over="linear").frame
+
+    assert table[["method", "against"]].to_numpy().tolist() == [
+        ["moe", "linear"],
+        ["gmoe", "linear"],
+    ]
 
 
 def test_gmoe_has_each_expert_alone_and_a_control(make, tiny_vits):

@@ -106,7 +106,7 @@ def test_a_matched_specialist_takes_the_pooled_models_steps_on_its_own_images(ma
     batches = [[rows for rows, *_ in Learner(job, CPU).batches(0)] for job in (pooled, matched)]
 
     assert matched.train.digest == plain.train.digest
-    assert [*map(len, batches[0])] == [*map(len, batches[1])] == [16, 16, 16, 2]
+    assert [*map(len, batches[0])] == [*map(len, batches[1])] == [13, 13, 12, 12]
     assert set(torch.cat(batches[1]).bincount().tolist()) == {2, 3}
 
 
@@ -130,7 +130,7 @@ def test_every_cut_of_the_grid_reads_one_cache_of_features(miniature_task, table
         np.testing.assert_allclose(cached, afresh, atol=1e-4)
 
     assert len({job.train.digest for job in jobs}) == len(jobs) > 3
-    assert len(list(tmp_path.glob("features/*"))) == 3
+    assert len(list(tmp_path.glob("features/*.npy"))) == 3
 
 
 @pytest.fixture
@@ -146,7 +146,7 @@ def judged(miniature, tmp_path, monkeypatch):
     data = write_table(tmp_path / "many", grid_rows(train=80, test=40, domains=["a/1", "b"]))
 
     def run(skill, **changes):
-        grid = {"data": data, "sampling_percents": [100], "ood_levels": [0, 100]}
+        grid = {"data": data, "sampling_percents": [100], "ood_levels": [0, 100], "seeds": [1, 2]}
         study = YourGrid(**miniature | grid | changes)
         for key, planned in study.runs.items():
             pooled, logits = study.descriptions[key].startswith(POOLED), {}

@@ -313,6 +313,12 @@ def test_a_folder_of_datasets_runs_those_present_and_lists_the_rest(miniature_ta
     assert "named in data: holiday." in notes
     assert str(tmp_path) not in notes
 
+    wrapped = write_tree(
+        tmp_path / "zip/inner", {}, [name.replace("png", "jpg") for name in images]
+    )
+    named = MedVTABTables(**miniature_task, data=[wrapped.parent, tmp_path / "all/shoulders/train"])
+    assert "Absent" not in "".join(named.plan_notes())
+
 
 @pytest.fixture
 def real(shared, tmp_path):

@@ -236,7 +236,7 @@ def test_a_saved_model_is_a_backbone_with_what_it_learned(
 ):
     job = saved_model(miniature_task | {"data": table, "image_size": 24}, tmp_path / "a", method)
     trained, images = loop.Learner(replace(job, store=None), CPU).model, torch.rand(2, 3, 24, 24)
-    trained.load_learned(load_file(next(tmp_path.glob("a/weights/*"))))
+    trained.load_learned(load_file(next(tmp_path.glob("a/weights/*s"))))
 
     assert_close(
         features(job.model_folder, images), trained.eval().tower(images), atol=1e-5, rtol=0

@@ -91,7 +91,8 @@ def test_replayed_steps_train_as_ordinary_ones(
     made = replay_steps()
     logits, replayed = train(job)
 
-    assert [graph.replays for graph in made] == [3 * 6 - 2, 6 - 1]
+    # An epoch has two batches of 14 and two of 13.
+    assert [graph.replays for graph in made] == [2 * 6 - 1, 2 * 6 - 2]
     assert replayed.history == ordinary.history
     np.testing.assert_array_equal(logits["test"], expected["test"])
 
@@ -127,7 +128,7 @@ def test_a_batch_that_does_not_fit_trains_the_same_in_pieces(make_task_job, monk
     sizes = run_out_of_memory_above(6, monkeypatch)
 
     np.testing.assert_allclose(train(job)[0]["test"], expected["test"], atol=1e-4)
-    assert sizes[:6] == [20, 10, 5, 5, 5, 5]
+    assert sizes[:6] == [15, 8, 4, 4, 4, 3]
 
 
 def test_batch_normalisation_is_never_given_pieces(make_grid_job, monkeypatch):

@@ -9,7 +9,9 @@ import pytest
 from PIL import Image
 
 from medlib import spec
+from medlib.models.methods import METHODS
 from medlib.spec import Preprocessing, Recipe, StepDecay
+from tests.helpers import train
 
 
 def keys(study):
@@ -92,8 +94,25 @@ def test_every_setting_is_in_the_key(make_study, monkeypatch):
     ]
     assert len({run.key, *(variant.key for variant in variants)}) == 1 + len(variants)
 
-    monkeypatch.setattr(spec, "NUMERICS_VERSION", spec.NUMERICS_VERSION + 1)
-    assert replace(run).key != run.key
+    for name in "NUMERICS_VERSION", "DECODER_VERSION":
+        before = replace(run).key
+        monkeypatch.setattr(spec, name, getattr(spec, name) + 1)
+        assert replace(run).key != before
+
+
+def test_a_methods_version_and_the_decoders_retrain_it_on_new_features(
+    make_task_job, monkeypatch, tmp_path
+):
+    jobs = [make_task_job("linear", augment=False)]
+    train(replace(jobs[0], store=tmp_path))
+    monkeypatch.setitem(METHODS, "linear", replace(METHODS["linear"], version=2))
+    jobs.append(make_task_job("linear", augment=False))
+    train(replace(jobs[1], store=tmp_path))
+    monkeypatch.setattr(spec, "DECODER_VERSION", 0)
+    train(replace(jobs[1], store=tmp_path))
+
+    assert jobs[0].key != jobs[1].key
+    assert len(list(tmp_path.glob("features/*.npy"))) == 3 * 3
 
 
 def test_a_new_option_that_is_off_changes_no_key(make_study):

@@ -27,8 +27,11 @@ def train(job):
     return logits["test"], record
 
 
-def test_predicts_as_the_plain_loop_does(make_grid_job):
-    job = make_grid_job(epochs=7, batch_size=12, learning_rates=[2e-3])
+@pytest.mark.parametrize("seed", [2, 3, 4])
+def test_predicts_as_the_plain_loop_does(make_grid_job, make_backbone, seed):
+    # Batch normalisation over a dozen 1x1 maps would blow rounding up into other answers.
+    backbone = make_backbone("vit_tiny_patch16_224", depth=1, embed_dim=24, img_size=32)
+    job = make_grid_job(epochs=7, batch_size=12, backbone=backbone, seeds=[seed])
     logits, record = train(job)
     expected, _ = plain_loop.train(job)
 
@@ -64,9 +67,14 @@ def test_without_validation_keeps_the_last_epoch(make_grid_job):
     assert (record.kept_epoch, record.validation_score) == (3, None)
 
 
-@pytest.mark.parametrize(("images", "steps"), [(9, [4, 4]), (10, [4, 4, 2])])
-def test_last_batch_trains_unless_it_holds_one_image(make_grid_job, monkeypatch, images, steps):
-    job, sizes = make_grid_job(epochs=1, batch_size=4), []
+@pytest.mark.parametrize(
+    ("images", "batch", "steps"),
+    [(9, 4, [3, 3, 3]), (10, 4, [4, 3, 3]), (8, 4, [4, 4]), (5, 2, [3, 2]), (3, 9, [3])],
+)
+def test_an_epochs_batches_are_even_and_never_one_image(
+    make_grid_job, monkeypatch, images, batch, steps
+):
+    job, sizes = make_grid_job(epochs=1, batch_size=batch), []
     monkeypatch.setattr(Learner, "step", lambda *a: sizes.append(len(a[2])))
     train(replace(job, train=first(job.train, images)))
 

@@ -75,11 +75,17 @@ def test_a_download_with_the_wrong_checksum_is_not_kept(server, mirror, cache):
     assert not list(cache.store.folder("downloads").iterdir())
 
 
+def test_a_damaged_download_is_fetched_again(server, mirror, cache, caplog):
+    mirror()
+    medmnist.read_organs(None, cache)
+    (cache.store.root / "downloads/organamnist.npz").write_bytes(b"")
+
+    assert len(medmnist.read_organs(None, cache).rows) == 330
+    assert (len(server.requests), "damaged" in caplog.text) == (4, True)
+
+
 def test_the_papers_earlier_release_can_be_put_there_by_hand(server, mirror, cache, monkeypatch):
     folder = write_organs(cache.store.folder("downloads"), SMALL_ORGANS)
-    with pytest.raises(InputError, match="damaged"):
-        medmnist.read_organs(None, cache)
-
     monkeypatch.setattr(medmnist, "EARLIER_MD5S", {p.name: md5(p) for p in folder.iterdir()})
     assert len(medmnist.read_organs(None, cache).rows) == 330
     assert not server.requests

@@ -211,7 +211,7 @@ def test_cached_features_train_as_the_same_views_computed_afresh(
     # Another seed and rate read the same cache.
     monkeypatch.delattr(type(Learner(job, CPU).model.tower), "embed")
     train(replace(job, store=tmp_path, seed=1, recipe=replace(job.recipe, learning_rate=1)))
-    assert len(list(tmp_path.glob("features/*"))) == 4 + 2
+    assert len(list(tmp_path.glob("features/*.npy"))) == 4 + 2
 
 
 def test_cached_views_differ_and_the_first_is_the_image_itself(make_task_job, tmp_path):

@@ -67,6 +67,7 @@ def test_your_grid_runs_on_awkward_labels_and_a_ragged_grid(run, tmp_path):
     assert len(figures(tmp_path / "out")) == 9
     assert "Pool: use the multi-domain model" in (tmp_path / "out/answer.txt").read_text()
     assert len(predict(tmp_path / "out/model", data.parent / "images")) == 66
+    assert (tmp_path / "out/differences.csv").exists()
     scores = pd.read_csv(tmp_path / "out/scores.csv")
     assert " ".join(scores) == (
         "model sampling_percent ood_level held_label held_domain seed "
@@ -83,7 +84,7 @@ def test_a_dry_run_names_the_built_in_example_and_trains_nothing(run, tmp_path):
     assert "36 distinct trainings: 0 already stored" in text
     assert "Estimated time" in text
     assert not list(tmp_path.glob("store/runs/*"))
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["plan.csv"]
+    assert {path.name for path in tmp_path.glob("out/[!.]*")} == {"plan.csv", "splits.csv"}
 
 
 def test_a_misspelt_parameter_fails_the_notebook(run):
@@ -140,6 +141,7 @@ def test_adaptation_notebooks(run, miniature_task, tiny_vits, tmp_path, name, dr
     assert status == 0, text
     assert "<b>" not in markup
     assert figures(tmp_path / "out") >= set(drawn.split())
+    assert (tmp_path / "out/gates.csv").exists()
     assert {path.stem for path in tmp_path.glob("out/*.tex")} >= set(tables.split())
 
 

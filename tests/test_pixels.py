@@ -49,7 +49,7 @@ def test_a_photograph_is_turned_upright(tmp_path):
 def test_a_large_jpeg_is_decoded_small_to_nearly_the_same_square(tmp_path):
     large = np.asarray(Image.fromarray(GREY).resize((2200, 2100)))
     path = save(tmp_path / "large.jpg", large, quality=95)
-    [drafted] = decode(str(path), Preprocessing())
+    [[drafted]] = decode(str(path), Preprocessing()).scans.values()
 
     exact = shrink(read_image(path), Preprocessing())
     assert np.abs(drafted.image.astype(int) - exact.image).mean() < 2

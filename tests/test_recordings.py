@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import medlib
 from medlib import record
 from medlib.errors import InputError
 from medlib.report import claims
@@ -18,10 +19,11 @@ from tests.helpers import grid_rows, write_table
 
 
 @pytest.mark.parametrize("name", recordings.declarations()["recordings"])
-def test_a_recording_is_current_and_complete(name, tmp_path):
+def test_a_recording_is_complete(name, tmp_path):
     results = STUDIES[Recording(name).study](recorded=name, out=tmp_path, store=tmp_path).run()
 
     assert results.failures.empty
+    assert not pd.read_csv(tmp_path / "runs.csv").trained.any()
     assert results.runs.seconds.notna().all()
     pd.testing.assert_frame_equal(
         pd.read_csv(tmp_path / "scores.csv"), pd.read_csv(Recording(name).folder / "scores.csv")
@@ -39,17 +41,40 @@ def test_recordings_are_small_and_name_no_folder():
     ]
 
 
-@pytest.mark.parametrize("change", ["numerics", "preset", "recipe"])
-def test_a_recording_that_no_longer_matches_is_refused(monkeypatch, tmp_path, change):
-    if change == "numerics":
-        monkeypatch.setattr("medlib.studies.study.NUMERICS_VERSION", 0)
-    elif change == "preset":
-        monkeypatch.setitem(MedMNISTViews.presets["laptop"], "seeds", [1])
-    else:
-        monkeypatch.setattr(MedMNISTViews, "recipe", replace(MedMNISTViews.recipe, weight_decay=0))
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("spec.NUMERICS_VERSION", 0),
+        ("spec.DECODER_VERSION", 0),
+        ("studies.study.VALIDATION_FRACTION", 0.5),
+        ("studies.grid.MOST_SCALED_IMAGES", 9),
+        ("studies.MedMNISTViews.scaled_cell_counts", {}),
+        ("studies.MedMNISTViews.scaled_percent_counts", {}),
+        ("studies.MedMNISTViews.recipe", replace(MedMNISTViews.recipe, weight_decay=0)),
+    ],
+)
+def test_a_fingerprint_covers_what_decides_the_runs(monkeypatch, tmp_path, name, value):
+    before = MedMNISTViews(recorded=True, store=tmp_path).fingerprint()
+    monkeypatch.setattr(f"medlib.{name}", value)
 
-    with pytest.raises(InputError, match="make record NAMES=medmnist_views"):
-        MedMNISTViews(recorded=True, store=tmp_path)
+    assert MedMNISTViews(recorded=True, store=tmp_path).fingerprint() != before
+
+
+def test_a_banner_names_the_version_that_made_it_and_says_if_that_is_outdated(tmp_path):
+    recording = Recording("gmoe")
+    runs = STUDIES["gmoe"](recorded=True, store=tmp_path, out=tmp_path).run().runs
+    current, outdated = (
+        str(recording.banner(runs, f)) for f in (recording.about["fingerprint"], "")
+    )
+
+    assert f"made by medlib {recording.about['medlib']}" in current
+    assert ["will not repeat" in text for text in (current, outdated)] == [False, True]
+
+
+def test_one_seed_decides_no_claim(tmp_path):
+    results = STUDIES["polymnist"](recorded=True, store=tmp_path, out=tmp_path).run()
+
+    assert set(claims.of_study(results, "polymnist").frame.verdict) == {claims.UNDECIDED}
 
 
 @pytest.mark.parametrize(
@@ -103,10 +128,12 @@ def test_rerunning_a_recorded_cell_gives_its_recorded_score(shared, tmp_path):
     ).run()
     scores = again.scores.merge(recorded.scores, on=list(again.scores.columns[:6]))
     runs = again.runs.merge(recorded.runs, on="key")
+    is_current = Recording("medmnist_views").about["medlib"] == medlib.__version__
 
-    assert len(runs) == len(scores) == 1
-    alike = all(runs[f"{c}_x"].equals(runs[f"{c}_y"]) for c in ("hardware", "precision", "torch"))
-    # Another type of CPU rounds otherwise, which acts as another seed would.
+    assert (len(scores), len(runs)) == (1, is_current)
+    facts = "hardware", "precision", "torch"
+    alike = is_current and all(runs[f"{c}_x"].equals(runs[f"{c}_y"]) for c in facts)
+    # Another type of CPU or version of medlib acts as another seed would.
     assert scores.id_accuracy_x[0] == pytest.approx(
         scores.id_accuracy_y[0], abs=1e-6 if alike else 0.08
     )

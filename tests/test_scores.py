@@ -3,10 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
 from sklearn.metrics import auc
 
-from medlib.report import bootstrap
 from medlib.report.grid_results import summarise
 from medlib.report.grid_scores import score_grid
 from medlib.report.tables import write_csv, write_latex
@@ -81,18 +79,24 @@ def test_averages_areas_and_differences_follow_from_the_rows(study):
             )
 
 
-def test_perfect_models_score_one_with_no_doubt(study):
+def test_perfect_models_score_one_and_might_still_err(study):
     results = results_of(study, lambda run, targets: targets)
 
-    assert (results.auc[["mean", "low", "high"]] == 1).all(axis=None)
+    assert (results.auc[["mean", "high"]] == 1).all(axis=None)
+    assert results.auc.low.between(0.5, 0.95).all()
 
 
-def test_the_interval_is_paired(study):
-    """Two models that make the same mistakes do not differ, however uncertain each one is."""
+def test_the_interval_is_paired(make_study, tmp_path):
+    """Two models that make the same mistakes hardly differ, however uncertain each one is."""
+    study = make_study(data=write_table(tmp_path / "d", grid_rows(test=20)))
     results = results_of(study, lambda run, t: (t + run.selection.test.indices() % 2) % 3)
 
-    assert (results.auc.high - results.auc.low).min() > 0.1
-    assert (results.differences[["mean", "low", "high"]] == 0).all(axis=None)
+    alone, paired = (
+        overall(table, model="specialized", metric="id_accuracy").eval("high - low")
+        for table in (results.auc, results.auc_differences)
+    )
+    assert (results.differences["mean"] == 0).all()
+    assert paired.max() < alone.min() / 2
 
 
 def test_seeds_that_disagree_widen_the_interval_and_cells_do_not_narrow_it(study):
@@ -100,22 +104,6 @@ def test_seeds_that_disagree_widen_the_interval_and_cells_do_not_narrow_it(study
 
     row = overall(results.auc, model="multi-domain", ood_level=0, metric="id_accuracy").iloc[0]
     assert (row["mean"], row.low, row.high) == pytest.approx((2 / 3, 0, 1), abs=1e-4)
-
-
-@pytest.mark.parametrize("images_per_patient", [1, 10])
-def test_the_interval_is_the_binomial_one_over_patients(images_per_patient):
-    patients = np.arange(400).repeat(images_per_patient)
-    draws = bootstrap.image_weights(patients, np.zeros_like(patients)) @ (patients < 280)
-
-    expected = stats.binomtest(280, 400).proportion_ci(method="wilson")
-    assert draws[0] == pytest.approx(0.7, abs=1e-5)
-    assert bootstrap.interval(draws) == pytest.approx(expected, abs=0.006)
-
-
-def test_resampled_seeds_have_the_standard_error_of_their_mean():
-    values = np.array([0.2, 0.5, 0.6])
-
-    assert (bootstrap.seed_weights(3) @ values)[1:].std() == pytest.approx(stats.sem(values), 0.06)
 
 
 def test_validation_and_not_test_chooses_the_learning_rate(make_study):
@@ -154,7 +142,7 @@ def test_empty_cells_and_tiny_domains_are_shown_apart_and_never_scored_as_zero(
     pet = study.manifest.rows.domain.to_numpy() == "pet"
     results = results_of(study, lambda run, t: (t + pet[run.selection.test.indices()]) % 3)
 
-    assert (results.accuracy.query("view != 'pet'")[["mean", "low"]] == 1).all(axis=None)
+    assert (results.accuracy.query("view != 'pet'")[["mean", "high"]] == 1).all(axis=None)
     assert results.gap_counts().fillna(-1).to_numpy().tolist() == [
         ["scored, but another model has too few images to train", "multi-domain", 4, PET, 0],
         ["the cell has no test image", "multi-domain", 4, "cyst / axial; normal / pet", -1],

@@ -3,7 +3,8 @@ import pytest
 
 from medlib import store as store_module
 from medlib.errors import InputError
-from medlib.store import Record, Store, publishing
+from medlib.files import publishing
+from medlib.store import Record, Store
 
 RECORD = Record(
     [{"loss": 0.5, "validation_score": None}], 1, 2.0, {"trainable": 10}, {"hardware": "none"}

@@ -14,6 +14,11 @@ def read(path, cache, **columns):
     return read_table(path, Columns(**columns), cache)
 
 
+def content(path, cache):
+    """Without where and how each row was written."""
+    return read(path, cache).rows.drop(columns=["line", "written"])
+
+
 def rewrite(path, change):
     path.write_bytes(change(path.read_text(encoding="utf-8")).encode())
     return path
@@ -36,9 +41,9 @@ def rewrite(path, change):
     ],
 )
 def test_a_table_as_people_save_it_reads_as_the_clean_one(table, cache, change):
-    clean = read(table, cache).rows
+    clean = content(table, cache)
 
-    pd.testing.assert_frame_equal(read(rewrite(table, change), cache).rows, clean)
+    pd.testing.assert_frame_equal(content(rewrite(table, change), cache), clean)
 
 
 def test_values_stay_text(tmp_path, cache):
@@ -104,7 +109,7 @@ def test_a_workbook_reads_as_it_is_shown(tmp_path, cache):
     for cell in sheet["D"]:
         cell.number_format = "000"
     book.save(workbook := path.with_suffix(".xlsx"))
-    pd.testing.assert_frame_equal(read(workbook, cache).rows, read(path, cache).rows)
+    pd.testing.assert_frame_equal(content(workbook, cache), content(path, cache))
 
     book.copy_worksheet(sheet)
     book.save(workbook)

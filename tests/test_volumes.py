@@ -86,7 +86,7 @@ def test_thick_slices_are_stretched_to_their_true_proportions(tmp_path):
 
 def test_frames_without_positions_are_one_volume_that_cannot_be_turned(tmp_path):
     path = str(write_dicom(tmp_path / "IM0001", BODY))
-    slices = decode(path, Preprocessing(slices=3))
+    slices = decode(path, Preprocessing(slices=3)).scans[path]
 
     assert (len(slices), len({image.volume for image in slices})) == (3, 1)
     with pytest.raises(Unreadable, match="cannot be cut another way"):
@@ -98,7 +98,8 @@ def test_a_localiser_is_skipped_and_a_damaged_slice_is_not(tmp_path):
     write_series(
         tmp_path / "scout", BODY[:3], SeriesInstanceUID="1.9", ImageType=["A", "LOCALIZER"]
     )
-    assert len(decode(str(tmp_path), Preprocessing())) == len(BODY)
+    [slices], skipped = (part.values() for part in decode(str(tmp_path), Preprocessing()))
+    assert (len(slices), len(skipped)) == (len(BODY), 3)
 
     (tmp_path / "ct/7.dcm").write_bytes(b"")
     with pytest.raises(Unreadable, match="a file of its series is damaged"):

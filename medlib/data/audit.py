@@ -40,8 +40,10 @@ class Audit:
 
     @cached_property
     def leaked_patients(self) -> list[str]:
-        patients = self.rows[self.rows.patient != ""].groupby("patient")
-        paths = patients.path.min()[patients.stage.nunique() > 1]
+        """As each is written, so a patient who is spelt in two ways is listed in both."""
+        rows = self.rows[self.rows.group > 0]
+        rows = rows[rows.groupby("group").stage.transform("nunique") > 1]
+        paths = rows.groupby("patient").path.min()
         return [
             f"the patient of {at}" if name.startswith(UNNAMED) else name
             for name, at in paths.items()

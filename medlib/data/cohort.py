@@ -26,7 +26,7 @@ class Cohort:
     @classmethod
     def of(cls, manifest: Manifest, size: int) -> "Cohort":
         """Rows with no patient, and all but the first copy of an image, take no part."""
-        rows = manifest.rows.assign(unit=scramble(manifest.units))
+        rows = manifest.rows.assign(unit=scramble(manifest.rows.group.to_numpy()))
         rows = rows[rows.patient != ""].drop_duplicates("twin")
         # Patients with the same labels are spread evenly, so that every group has the same mix.
         kinds = rows.groupby("unit").label.agg(lambda labels: str(sorted(set(labels))))

@@ -3,7 +3,8 @@
 import hashlib
 import os
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
+from medlib.data.groups import spelling_free
 from medlib.data.volumes import (
     DEFAULT_SLICES,
     MOST_PIXELS,
@@ -21,14 +23,15 @@ from medlib.data.volumes import (
     read_nifti,
     refuse_too_large,
 )
+from medlib.ledger import ABOUT, LEDGER, PLAN, own_files
 from medlib.spec import Preprocessing
 
-# Raise this when any input would decode, or any dataset be generated, differently.
-DECODER_VERSION = 1
 THUMBNAIL_SIDE = 32
 # A large JPEG is decoded at a half, a quarter or an eighth, down to this or twice the size wanted.
 SMALLEST_DRAFT = 256
 NIFTI_SUFFIXES, DICOM_SUFFIXES = (".nii", ".nii.gz"), (".dcm", ".dicom", ".ima")
+NOT_IN_A_SERIES = "no image, or a localiser or lone image beside a series of its study"
+NOT_DICOM = "not DICOM, but in a folder of DICOM files"
 BILINEAR = Image.Resampling.BILINEAR
 
 # Pillow warns from half of our own limit on.
@@ -41,7 +44,7 @@ class Shrunk(NamedTuple):
     """`image` is (side, side, 1 or 3), and `thumbnail` the whole picture in grey, to find twins by.
 
     A slice has a `view`, and a number for its `volume`. `patient` and `study` are hashes of
-    DICOM's IDs, and `file` names a lone DICOM image.
+    DICOM's IDs.
     """
 
     image: np.ndarray
@@ -51,16 +54,21 @@ class Shrunk(NamedTuple):
     volume: int = 0
     patient: int = 0
     study: int = 0
-    file: str = ""
 
 
-def decode(path: str, preprocessing: Preprocessing, box: Box | None = None) -> list[Shrunk]:
-    """An image, or the slices of a volume or of a folder's series. Raises only `Unreadable`."""
-    # A box is in the file's own pixels, so its image is decoded in full.
-    least = 0 if box else max(SMALLEST_DRAFT, 2 * preprocessing.image_size)
+class Contents(NamedTuple):
+    """Of a file or a DICOM folder: each image or volume by its path, and why files are in none."""
+
+    scans: dict[str, list[Shrunk]]
+    skipped: dict[str, str]
+
+
+def decode(path: str, preprocessing: Preprocessing, box: Box | None = None) -> Contents:
+    """Raises only `Unreadable`."""
     try:
-        scans = _scans(path, preprocessing.window, least)
-        return [image for scan in scans for image in _shrink_scan(scan, preprocessing, box)]
+        if os.path.isdir(path):  # noqa: PTH112
+            return _decode_folder(path, preprocessing)
+        return Contents({path: _decode_file(path, preprocessing, box)}, {})
     except Unreadable:
         raise
     except FileNotFoundError:
@@ -76,7 +84,7 @@ def decode(path: str, preprocessing: Preprocessing, box: Box | None = None) -> l
 
 def read_image(path: str | Path) -> np.ndarray:
     """An ordinary picture in full: uint8 (height, width) or (height, width, 3)."""
-    scan = _read_picture(str(path), 0)
+    scan, _ = _read_picture(str(path), 0)
     return scan.display(scan.values[0])
 
 
@@ -115,41 +123,78 @@ def is_dicom(path: str) -> bool:
 
 
 def files_under(folder: str | Path) -> list[str]:
-    """In order of name, without hidden files. Links are followed, but not round in a circle."""
-    paths, seen = [], set()
+    """In order of name, without hidden files or medlib's own results.
+
+    Links are followed, but not round in a circle.
+    """
+    paths: list[str] = []
+    seen, results = set(), set()
     for place, folders, files in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(place)) in seen:
             folders.clear()
             continue
         seen.add(real)
+        if LEDGER in files or ABOUT in files or PLAN in files:
+            results |= set(map(os.path.normpath, own_files(Path(place))))
         folders[:] = sorted(filter(is_shown, folders))
         paths += [f"{place}{os.sep}{name}" for name in sorted(filter(is_shown, files))]
-    return paths
+    return [path for path in paths if os.path.normpath(path) not in results] if results else paths
 
 
 def is_shown(name: str) -> bool:
     return not name.startswith((".", "__MACOSX"))
 
 
-def _scans(path: str, window: str | None, least: int) -> list[Scan]:
+def _decode_file(path: str, preprocessing: Preprocessing, box: Box | None) -> list[Shrunk]:
     if path.lower().endswith(NIFTI_SUFFIXES):
-        return [read_nifti(path, window)]
-    if (is_folder := os.path.isdir(path)) or is_dicom(path):  # noqa: PTH112
-        from medlib.data.dicom import read_dicom
+        return _shrink_scan(read_nifti(path, preprocessing.window), preprocessing, box)
+    if is_dicom(path):
+        [scan] = _read_dicom([path], preprocessing)
+        return _shrink_scan(scan, preprocessing, box)
+    # A box is in the file's own pixels, so its image is decoded in full.
+    least = 0 if box else max(SMALLEST_DRAFT, 2 * preprocessing.image_size)
+    scan, is_large_jpeg = _read_picture(path, least)
+    images = _shrink_scan(scan, preprocessing, box)
+    if is_large_jpeg and not box:
+        # A draft's pixels depend on the size wanted, and an image's split must not.
+        return [images[0]._replace(digest=hashlib.sha256(Path(path).read_bytes()).digest()[:16])]
+    return images
 
-        return read_dicom(
-            list(filter(is_dicom, files_under(path))) if is_folder else [path], window
-        )
-    return [_read_picture(path, least)]
+
+def _decode_folder(folder: str, preprocessing: Preprocessing) -> Contents:
+    """A scan is named for the nearest folder that holds it alone, or else for its first file."""
+    files = files_under(folder)
+    found = {
+        scan.files: _shrink_scan(scan, preprocessing, None)
+        for scan in _read_dicom(list(filter(is_dicom, files)), preprocessing)
+    }
+    places = {own: folder if len(found) == 1 else os.path.commonpath(own) for own in found}
+    crowds = Counter(str(above) for own in found for above in Path(own[0]).parents)
+    scans = {
+        places[own] if len(own) > 1 and crowds[str(Path(places[own]))] == 1 else own[0]: images
+        for own, images in found.items()
+    }
+    read = {path for own in found for path in own}
+    skipped = {
+        path: NOT_IN_A_SERIES if is_dicom(path) else NOT_DICOM for path in files if path not in read
+    }
+    return Contents(scans, skipped)
 
 
-def _read_picture(path: str, least: int) -> Scan:
-    """Upright, and on black where transparent."""
+def _read_dicom(paths: list[str], preprocessing: Preprocessing) -> Iterator[Scan]:
+    from medlib.data.dicom import read_dicom  # pydicom is slow to import
+
+    return read_dicom(paths, preprocessing.window)
+
+
+def _read_picture(path: str, least: int) -> tuple[Scan, bool]:
+    """Upright, and on black where transparent; and whether some `least` would have drafted it."""
     with Image.open(path) as file:
         # A camera's JPEG may carry a preview as a second frame.
         count = 1 if file.format == "MPO" else getattr(file, "n_frames", 1)
         refuse_too_large(*file.size, count)
         cut_to_bytes = file.mode.startswith("RGB") and ";16" in str(file.tile)
+        is_large_jpeg = file.format in ("JPEG", "MPO") and min(file.size) >= 2 * SMALLEST_DRAFT
         if least:
             file.draft(None, (least, least))
         frames = [
@@ -162,7 +207,8 @@ def _read_picture(path: str, least: int) -> Scan:
     if cut_to_bytes and values.max() < 64:
         raise Unreadable("it is 16-bit colour, too dark for its top 8 bits; save it with 8")
     # Deep images rarely fill their type's range, and Pillow would clip them at 255.
-    return Scan(values, np.asarray if values.dtype == np.uint8 else between(*own_range(values)))
+    display = np.asarray if values.dtype == np.uint8 else between(*own_range(values))
+    return Scan(values, display), is_large_jpeg
 
 
 def _frame(image: Image.Image) -> np.ndarray:
@@ -184,10 +230,11 @@ def _shrink_scan(scan: Scan, preprocessing: Preprocessing, box: Box | None) -> l
         )
         for _, pixels in slices
     ]
-    volume = _number(b"".join(image.digest for image in images)) if slices[0][0] else 0
-    patient, study = (_number(name.encode()) if name else 0 for name in (scan.patient, scan.study))
+    volume = _number(scan.sample()) if slices[0][0] else 0
+    names = spelling_free(scan.patient), scan.study
+    patient, study = (_number(name.encode()) if name else 0 for name in names)
     return [
-        image._replace(view=view, volume=volume, patient=patient, study=study, file=scan.file)
+        image._replace(view=view, volume=volume, patient=patient, study=study)
         for image, (view, _) in zip(images, slices, strict=True)
     ]
 

@@ -3,8 +3,9 @@
 import logging
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,12 @@ FRAME_SEQUENCES = {
 }
 
 
-def read_dicom(paths: Sequence[str], window: str | None) -> list[Scan]:
-    """Each series among the files is a volume. Localisers, and lone images beside one, are not."""
-    series = defaultdict(list)
+def read_dicom(paths: Sequence[str], window: str | None) -> Iterator[Scan]:
+    """Each series among the files is a volume, and each other image is a scan of its own.
+
+    Beside a volume of their own study, localisers and lone images are passed over.
+    """
+    studies: dict[tuple, dict] = defaultdict(lambda: defaultdict(list))
     for path in paths:
         header = pydicom.dcmread(path, defer_size="4 KB", force=True)
         if "Rows" in header and "Columns" in header:
@@ -45,15 +49,17 @@ def read_dicom(paths: Sequence[str], window: str | None) -> list[Scan]:
             plane = None if direction is None else tuple(direction.round(2))
             placed = plane and _geometry(header, 0, "ImagePositionPatient") is not None
             kind = header.get("SeriesInstanceUID") if placed else path
-            series[kind, plane, header.Rows, header.Columns].append(header)
+            study = str(header.get("PatientID")), header.get("StudyInstanceUID")
+            studies[study][kind, plane, header.Rows, header.Columns].append(header)
         elif len(paths) > 1 and "Image" in getattr(header.get("SOPClassUID"), "name", "Image"):
-            raise Unreadable("a file of its series is damaged")
-    if not series:
+            raise Unreadable(f"a file of its series is damaged: {Path(path).name}")
+    if not studies:
         raise Unreadable("it holds no image")
-    groups = list(series.values())
-    groups = [g for g in groups if "LOCALIZER" not in g[0].get("ImageType", "")] or groups
-    volumes = [g for g in groups if len(g) > 1 or int(g[0].get("NumberOfFrames") or 1) > 1]
-    return [_scan(headers, window) for headers in volumes or groups]
+    for series in studies.values():
+        groups = list(series.values())
+        groups = [g for g in groups if "LOCALIZER" not in g[0].get("ImageType", "")] or groups
+        volumes = [g for g in groups if len(g) > 1 or int(g[0].get("NumberOfFrames") or 1) > 1]
+        yield from (_scan(headers, window) for headers in volumes or groups)
 
 
 def _scan(headers: list[Any], window: str | None) -> Scan:
@@ -76,7 +82,7 @@ def _scan(headers: list[Any], window: str | None) -> Scan:
         Scan(values, display) if affine is None else Scan.placed(values, affine, display),
         patient=str(first.get("PatientID") or ""),
         study=str(first.get("StudyInstanceUID") or first.get("SeriesInstanceUID") or ""),
-        file=first.filename if len(headers) == 1 else "",
+        files=tuple(header.filename for header in headers),
     )
 
 
@@ -85,7 +91,8 @@ def _frames(header: Any) -> list[np.ndarray]:
     try:
         pixels = pixel_array(pydicom.dcmread(header.filename, force=True))
     except Exception:
-        raise Unreadable("its pixels are missing, damaged or in an unknown encoding") from None
+        why = "its pixels are missing, damaged or in an unknown encoding"
+        raise Unreadable(f"{why}: {Path(header.filename).name}") from None
     pixels = pixels if int(header.get("NumberOfFrames") or 1) > 1 else pixels[None]
     if header.get("PhotometricInterpretation") == "PALETTE COLOR":
         pixels = apply_color_lut(pixels, header)[..., :3]

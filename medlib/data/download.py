@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pooch
 
-from medlib.errors import InputError
+from medlib.errors import InputError, notify
 from medlib.store import Store
 
 TIMEOUT_SECONDS = 30
@@ -16,11 +16,9 @@ def download(url: str, filename: str, md5s: Sequence[str], store: Store) -> Path
     path = store.folder("downloads") / filename
     with store.lock(filename):
         if path.exists():
-            if md5(path) not in md5s:
-                raise InputError(
-                    f"{path} is damaged: its MD5 is not {md5s[0]}. Delete it, and run again."
-                )
-            return path
+            if md5(path) in md5s:
+                return path
+            notify(f"downloads/{filename} in the store is damaged, so it is downloaded again.")
         try:
             fetch = pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS, chunk_size=2**20)
             pooch.retrieve(url, f"md5:{md5s[0]}", filename, path.parent, downloader=fetch)

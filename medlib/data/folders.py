@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from medlib.data.decode import files_under, is_dicom, is_image, is_shown
@@ -11,13 +13,16 @@ from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.table import SPLIT_NAMES
 from medlib.errors import InputError, listing, plural
+from medlib.ledger import LOCK, own_files
+
+NOT_AN_IMAGE = "not a kind of file that medlib reads"
 
 
 def images_under(folder: Path, recursive: bool = True) -> list[str]:
     """In order of name, without what is not an image. A subfolder of DICOM files is one series."""
     if not recursive:
-        files = sorted(p for p in folder.glob("*") if is_shown(p.name) and p.is_file())
-        return list(filter(is_image, map(str, files)))
+        files = {p for p in folder.glob("*") if is_shown(p.name) and p.is_file()}
+        return list(filter(is_image, map(str, sorted(files - own_files(folder)))))
     found: dict[str, bool] = {}
     for path in filter(is_image, files_under(folder)):
         parent = path.rpartition(os.sep)[0]
@@ -29,10 +34,23 @@ def images_under(folder: Path, recursive: bool = True) -> list[str]:
 
 
 def subfolders(folder: Path) -> list[Path]:
+    """Without those that hold only medlib's own results."""
     if not folder.is_dir():
         return []
     with os.scandir(folder) as entries:
-        return sorted(Path(entry) for entry in entries if entry.is_dir() and is_shown(entry.name))
+        found = sorted(Path(entry) for entry in entries if entry.is_dir() and is_shown(entry.name))
+    own = own_files(folder)
+    return [inner for inner in found if not _holds_only_results(inner, own)]
+
+
+def _holds_only_results(folder: Path, own: set[Path]) -> bool:
+    own, is_empty = own | own_files(folder), not (folder / LOCK).exists()
+    with os.scandir(folder) as entries:
+        for entry in (entry for entry in entries if is_shown(entry.name)):
+            is_folder, is_empty = entry.is_dir(follow_symlinks=False), False
+            if not (_holds_only_results(Path(entry), own) if is_folder else Path(entry) in own):
+                return False
+    return not is_empty
 
 
 def class_rows(root: Path, recursive: bool = True) -> pd.DataFrame:
@@ -73,13 +91,25 @@ def read_class_folders(folder: Path, cache: PixelCache) -> Manifest | None:
         raise InputError(f"{root} has split folders with no class folders in them. Give a table.")
     if empty := {label.name for place in places for label in subfolders(place)} - set(rows.label):
         notes.append(f"Left out, with no image: {listing(sorted(empty))}.")
-    others = [path for path in files_under(root) if not is_image(path)]
-    if kinds := [Path(path).suffix or "no suffix" for path in others if not path.endswith(".db")]:
+    others = pd.Series(unread_files(root, [f"{root}{os.sep}{p}" for p in rows.path]), dtype=str)
+    is_loose = others.map(is_image).astype(bool)
+    if kinds := [Path(p).suffix or "no suffix" for p in others[~is_loose] if not p.endswith(".db")]:
         named = listing(sorted(set(kinds)))
         notes.append(f"Left out: {plural(len(kinds), 'file')} that medlib does not read ({named}).")
-    if root != folder:
-        rows["path"] = f"{root.relative_to(folder)}/" + rows.path
-    return Manifest.of_files(folder.resolve().name, folder, rows, cache, notes)
+    manifest = Manifest.of_files(folder.resolve().name, root, rows, cache, notes)
+    unread = others.str.removeprefix(f"{root}{os.sep}").to_frame("path")
+    reasons = np.where(is_loose, "in no class folder", NOT_AN_IMAGE)
+    return manifest.accounting_for(unread, reasons).under(root.relative_to(folder))
+
+
+def unread_files(folder: Path, sources: Iterable[str]) -> list[str]:
+    """The files under a folder that neither are one of these sources nor lie in one."""
+    read = set(sources)
+    return [
+        path
+        for path in files_under(folder)
+        if path not in read and read.isdisjoint(map(str, Path(path).parents))
+    ]
 
 
 def _places(root: Path) -> list[tuple[str, Path]]:

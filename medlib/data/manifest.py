@@ -1,14 +1,16 @@
 """The one data model: a validated table of images."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
+from medlib.data.groups import FEWEST_IDS, coarsest, grouping_of, joined
 from medlib.data.pixels import INDEX, VIEW_NAMES, PixelCache, Pixels
 from medlib.data.volumes import DEFAULT_SLICES, evenly
 from medlib.errors import InputError, plural, suggest
@@ -17,9 +19,9 @@ from medlib.spec import Preprocessing, first_slices
 SPLITS = ("train", "validation", "test")
 # Several labels are joined by one sign, and an uncertain one starts with the other.
 LABEL_SEPARATOR, UNCERTAIN = "|", "?"
-FEWEST_DICOM_IDS = 5
 # Starts a patient that is only a hash. A short ID can be guessed from one, so it is never shown.
 UNNAMED = "unnamed "
+UNUSED = ["path", "line", "why"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +30,10 @@ class Manifest:
 
     `rows` has `label` and `domain` (categorical); `patient`, `split`, `path` and a slice's `view`
     (blank when unknown); `position` in the array at `pixels`; the two halves of a pixel digest; a
-    `volume` number, 0 for a plain image; and a `twin` number that copies share. `notes` tell the
-    reader what was left out or made up.
+    `volume` number, 0 for a plain image; a `group` number for its patient or lesion, 0 if none is
+    known; a `twin` number that copies share; and the `line` that listed it, with the path as it was
+    `written` there if that differs. `unused` has the `path`, `line` and `why` of every input that
+    has no row. `notes` tell the reader what was left out or made up.
 
     Each label is a class of its own, unless `merged_classes` names a class for each, or
     `multi_label` says that a label joins any number of classes.
@@ -44,6 +48,7 @@ class Manifest:
     modality: str = ""
     generated: bool = False
     unreadable: dict[str, str] = field(default_factory=dict)
+    unused: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=UNUSED))
     neighbours: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
 
     @classmethod
@@ -52,9 +57,14 @@ class Manifest:
     ) -> "Manifest":
         """`rows` has a row for each of `pixels`' sources. Only `label` is required."""
         index, given = pixels.index, rows.iloc[pixels.index["source"]].reset_index(drop=True)
-        rows = given.reindex(columns=["label", "domain", "patient", "split", "path"], fill_value="")
+        texts = ["label", "domain", "patient", "split", "path", "written"]
+        rows = given.reindex(columns=texts, fill_value="")
+        for position, inner in pixels.inner_paths.items():
+            rows.loc[position, ["path", "written"]] = f"{rows.path[position]}/{inner}", ""
         rows = rows.assign(
             position=np.arange(len(rows)),
+            line=given.get("line", index["source"]),
+            group=given["group"] if "group" in given else grouping_of(rows.patient),
             digest=index["digest"][:, 0],
             digest_rest=index["digest"][:, 1],
             twin=index["digest"][:, 0],
@@ -64,15 +74,13 @@ class Manifest:
         )
         if "volume" in given:
             rows["volume"] = rows.digest.groupby(given.volume).transform("sum")
-        # An anonymiser that gives everyone one ID has named nobody, but may have kept the studies.
-        kinds = [k for k in ("patient", "study") if len(np.unique(index[k])) >= FEWEST_DICOM_IDS]
-        if kinds and (blank := rows.patient == "").any():
-            coded = _coded(kinds[0], index[kinds[0]])
-            known = rows.patient.mask(blank | (coded == "")).groupby(coded).transform("first")
-            rows["patient"] = rows.patient.mask(blank, known.fillna(coded))
-            notes = [*notes, f"Where no patient is given, DICOM's {kinds[0]} IDs group the images."]
+        rows["patient"] = rows.patient.mask(rows.group == 0, "")
+        if kind := _dicom_grouping(index):
+            if not rows.group.all():
+                notes = [*notes, f"Where no patient is given, DICOM's {kind} IDs group the images."]
+            rows = _grouped_by(rows, kind, index[kind])
         if rows.volume.any():
-            rows["patient"] = rows.patient.mask(rows.patient == "", _coded("volume", rows.volume))
+            rows = _grouped_by(rows, "volume", rows.volume.to_numpy())
             count = plural(rows.volume[rows.volume > 0].nunique(), "volume")
             notes = [*notes, f"Slices come from {count}, each split and scored as a whole."]
         return cls(name, _in_order(rows), pixels, tuple(notes))
@@ -84,12 +92,13 @@ class Manifest:
         """`rows.path` is absolute or under `root`. `origin` may say where it was listed, `box` what
         to crop, and `volume` which ready-made slices belong together, in order.
         """
+        rows = rows if "line" in rows else rows.assign(line=range(len(rows)))
+        taken = np.arange(len(rows))
         if "volume" in rows:
-            count, slices = (
-                cache.preprocessing.slices or DEFAULT_SLICES,
-                rows.groupby("volume").indices,
-            )
-            rows = rows.iloc[np.concatenate([at[evenly(len(at), count)] for at in slices.values()])]
+            count = cache.preprocessing.slices or DEFAULT_SLICES
+            slices = rows.groupby("volume").indices.values()
+            taken = np.concatenate([at[evenly(len(at), count)] for at in slices])
+        listed, rows = rows, rows.iloc[taken]
         paths = rows.path.tolist()
         pixels = cache.of_files(
             [p if os.path.isabs(p) else f"{root}{os.sep}{p}" for p in paths],  # noqa: PTH117
@@ -97,6 +106,14 @@ class Manifest:
             rows.box.tolist() if "box" in rows else None,
         )
         manifest = cls.of(name, rows, pixels, notes)
+        spare = listed.iloc[np.delete(np.arange(len(listed)), taken)]
+        manifest = manifest.accounting_for(spare, "not among the slices taken of its volume")
+        if pixels.skipped:
+            lines = rows.line.tolist()
+            skipped = [(f"{paths[at]}/{file}", lines[at], why) for at, file, why in pixels.skipped]
+            files = pd.DataFrame(skipped, columns=UNUSED)
+            note = f"Left out of DICOM folders: {plural(len(files), 'file')}. See splits.csv."
+            manifest = manifest.accounting_for(files, files.why, note)
         patients = manifest.rows.patient
         lone_volumes = patients[patients.str.startswith(f"{UNNAMED}volume")].nunique()
         unknown = {"image": (patients == "").sum(), "volume": lone_volumes}
@@ -127,6 +144,12 @@ class Manifest:
     def pixels(self) -> Path:
         return self.source.path
 
+    @property
+    def is_grouped(self) -> bool:
+        """Whether anything but a volume's own slices is known to belong together."""
+        patients = self.rows.patient
+        return bool(((patients != "") & ~patients.str.startswith(f"{UNNAMED}volume")).any())
+
     def by_view(self) -> "Manifest":
         """With each slice's view as its domain. A volume is then scored once in each view."""
         rows = self.rows
@@ -156,7 +179,29 @@ class Manifest:
         rows = self.rows
         kept = rows.label.isin(labels or self.labels) & rows.domain.isin(domains or self.domains)
         note = f"Left out: {plural((~kept).sum(), 'image')} of other classes or domains."
-        return self.with_rows(_in_order(rows[kept]), note)
+        manifest = self.without(~kept, "of another class or domain", note)
+        return manifest.with_rows(_in_order(manifest.rows))
+
+    def without(self, dropped: pd.Series, why: str | np.ndarray, *notes: str) -> "Manifest":
+        """`why` is one reason, or one for each row that is dropped."""
+        manifest = self.accounting_for(self.rows[dropped], why, *notes)
+        return manifest.with_rows(self.rows[~dropped])
+
+    def accounting_for(self, inputs: pd.DataFrame, why: ArrayLike, *notes: str) -> "Manifest":
+        """Note inputs that have no row. They have a `path`, and may have a `line`."""
+        unused = inputs.assign(path=as_written(inputs), why=why).reindex(columns=UNUSED)
+        parts = [part for part in (self.unused, unused) if len(part)] or [self.unused]
+        return replace(self, unused=pd.concat(parts), notes=self.notes + notes)
+
+    def under(self, folder: Path) -> "Manifest":
+        """With its paths as seen from above the folder that they are in."""
+        prefix = f"{folder.as_posix()}/" if folder.parts else ""
+        return replace(
+            self,
+            rows=self.rows.assign(path=prefix + self.rows.path),
+            unused=self.unused.assign(path=prefix + self.unused.path.astype(str)),
+            unreadable={prefix + name: why for name, why in self.unreadable.items()},
+        )
 
     def with_rows(self, rows: pd.DataFrame, *notes: str) -> "Manifest":
         """Some of the rows, or the rows with other splits, and the notes that say so."""
@@ -228,11 +273,15 @@ class Manifest:
 
     @cached_property
     def units(self) -> np.ndarray:
-        """A number for each row that is shared by a patient's images, else by an image's copies."""
-        named = (self.rows.patient != "").to_numpy()
-        units = self.rows.twin.to_numpy(copy=True)
-        units[named] = pd.util.hash_array(self.rows.patient[named].to_numpy(object))
-        return units
+        """A number for each row that all of a group's images share, and all their copies."""
+        groups, twins = self.rows.group.to_numpy(), scramble(self.rows.twin.to_numpy())
+        # Two patients with a blank slice each are still two.
+        return joined(groups, twins * ~(self.rows.blank.to_numpy() & (groups > 0)))
+
+
+def as_written(rows: pd.DataFrame) -> pd.Series:
+    """Each path as the user gave it."""
+    return rows.written.mask(rows.written == "", rows.path) if "written" in rows else rows.path
 
 
 def scramble(numbers: np.ndarray) -> np.ndarray:
@@ -243,10 +292,20 @@ def scramble(numbers: np.ndarray) -> np.ndarray:
     return numbers ^ (numbers >> 31)
 
 
-def _coded(kind: str, numbers: Iterable[int]) -> pd.Series:
-    return pd.Series(
-        [f"{UNNAMED}{kind} {number:016x}" if number else "" for number in numbers], dtype=str
-    )
+def _dicom_grouping(index: np.ndarray) -> str | None:
+    """An anonymiser that gives everyone one ID has named nobody, but may have kept the studies."""
+    counts = {kind: np.count_nonzero(np.unique(index[kind])) for kind in ("patient", "study")}
+    enough = (kind for fewest in (FEWEST_IDS, 3) for kind in counts if counts[kind] >= fewest)
+    return next(enough, None)
+
+
+def _grouped_by(rows: pd.DataFrame, kind: str, numbers: np.ndarray) -> pd.DataFrame:
+    """Join the groups that share a number. A row with no patient is named for its own."""
+    groups = coarsest([rows.group.to_numpy(), numbers])
+    named = rows.patient.mask(rows.patient == "").groupby(groups).transform("first")
+    coded = pd.Series([f"{UNNAMED}{kind} {group:016x}" if group else "" for group in groups])
+    patients = rows.patient.mask(rows.patient == "", named.fillna(coded))
+    return rows.assign(group=groups, patient=patients)
 
 
 def _in_order(rows: pd.DataFrame) -> pd.DataFrame:

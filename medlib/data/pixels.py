@@ -6,7 +6,7 @@ import os
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from stat import S_ISDIR
 from typing import IO
@@ -15,11 +15,12 @@ import joblib
 import numpy as np
 from numpy.lib.format import write_array_header_1_0
 
-from medlib.data.decode import DECODER_VERSION, Box, Shrunk, decode, files_under, shrink
+from medlib.data.decode import Box, Contents, decode, files_under, shrink
 from medlib.data.volumes import VIEWS, Unreadable
 from medlib.errors import InputError, listing, plural
-from medlib.spec import Preprocessing, digest_of, settings
-from medlib.store import Store, publishing
+from medlib.files import keep_if_sound, sealing, unseal
+from medlib.spec import DECODER_VERSION, Preprocessing, digest_of, settings
+from medlib.store import Store
 
 # `source` counts the files or arrays given, of which a volume makes several images.
 INDEX = np.dtype(
@@ -34,25 +35,28 @@ INDEX = np.dtype(
 )
 RECORD = struct.Struct("<q16sbQQQ")
 VIEW_NAMES = ("", *VIEWS)
-Decoded = list[Shrunk] | Unreadable
+Decoded = Contents | Unreadable
 
 
 @dataclass(frozen=True)
 class Pixels:
     """`path` holds uint8 (images, side, side, 1 or 3), and `index` has a record for each image.
 
-    `problems` say why a source made no image.
+    `problems` say why a source made no image. Where a source is a folder of several scans,
+    `inner_paths` has each image's under it. `skipped` lists (source, path under it, why).
     """
 
     path: Path
     index: np.ndarray
     preprocessing: Preprocessing
     problems: dict[int, str]
+    inner_paths: dict[int, str] = field(default_factory=dict)
+    skipped: Sequence[tuple[int, str, str]] = ()
 
     def thumbnails(self) -> np.ndarray:
         """Arrays are square and small, so they serve as their own."""
-        own = self.path.with_suffix(".thumbnails")
-        return np.load(own if own.exists() else self.path, mmap_mode="r")
+        own = np.load(self.path.with_suffix(".thumbnails"), mmap_mode="r")
+        return own if len(own) else np.load(self.path, mmap_mode="r")
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class PixelCache:
     ) -> Pixels:
         """`names` say where each file was listed, for the message that lists the bad ones."""
         pixels = self._cached(
-            (stamps(paths), boxes), lambda: decode_files(paths, self.preprocessing, boxes)
+            (stamps(paths), boxes), lambda: decode_files(paths, self.preprocessing, boxes), paths
         )
         if not self.tolerant or not len(pixels.index):
             refuse({names[source]: why for source, why in pixels.problems.items()})
@@ -76,22 +80,29 @@ class PixelCache:
 
     def of_arrays(self, identity: object, images: Callable[[], Iterable[np.ndarray]]) -> Pixels:
         """`identity` is JSON data that changes whenever `images` would yield other pixels."""
-        return self._cached(identity, lambda: ([shrink(i, self.preprocessing)] for i in images()))
 
-    def _cached(self, identity: object, sources: Callable[[], Iterable[Decoded]]) -> Pixels:
+        def sources() -> Iterator[Contents]:
+            return (Contents({"": [shrink(image, self.preprocessing)]}, {}) for image in images())
+
+        return self._cached(identity, sources)
+
+    def _cached(
+        self, identity: object, sources: Callable[[], Iterable[Decoded]], paths: Sequence[str] = ()
+    ) -> Pixels:
         key = digest_of(DECODER_VERSION, identity, settings(self.preprocessing))
         path = self.store.folder("pixels") / f"{key}.npy"
-        index, problems = path.with_suffix(".index"), path.with_suffix(".json")
+        index, notes = path.with_suffix(".index"), path.with_suffix(".json")
         with self.store.lock(key):
-            if not (path.exists() and index.exists() and problems.exists()):
-                found = _write(path, sources())
-                with publishing(problems) as partial:
+            if not keep_if_sound(path, path.with_suffix(".thumbnails"), index, notes):
+                found = _write(path, sources(), paths)
+                with sealing(notes) as partial:
                     partial.write_text(json.dumps(found), encoding="utf-8")
-            found = json.loads(problems.read_text(encoding="utf-8"))
-            if found:
+            problems, inner_paths, skipped = json.loads(notes.read_text(encoding="utf-8"))
+            if problems:
                 # A file may have been unreadable for a passing reason, so this is not reused.
-                problems.unlink()
-            return Pixels(path, np.fromfile(index, INDEX), self.preprocessing, dict(found))
+                unseal(notes)
+            records = np.fromfile(index, INDEX)
+        return Pixels(path, records, self.preprocessing, dict(problems), dict(inner_paths), skipped)
 
 
 def decode_files(
@@ -133,20 +144,24 @@ def stamps(paths: Iterable[str | Path]) -> list:
     return found
 
 
-def _write(path: Path, sources: Iterable[Decoded]) -> list[tuple[int, str]]:
-    """Stream images, thumbnails and index to disk. Returns the problems."""
-    problems = []
+def _write(path: Path, sources: Iterable[Decoded], paths: Sequence[str]) -> tuple[list, list, list]:
+    """Stream images, thumbnails and index to disk. Returns the last three fields of `Pixels`."""
+    problems, inner_paths, skipped = [], [], []
     with (
         _appending(path) as images,
         _appending(path.with_suffix(".thumbnails")) as thumbnails,
-        publishing(path.with_suffix(".index")) as partial,
+        sealing(path.with_suffix(".index")) as partial,
         partial.open("wb") as index,
     ):
         for source, decoded in enumerate(sources):
             if isinstance(decoded, Unreadable):
                 problems.append((source, str(decoded)))
                 continue
-            for image in decoded:
+            for file, why in decoded.skipped.items():
+                skipped.append((source, os.path.relpath(file, paths[source]), why))
+            for name, image in ((n, i) for n, scan in decoded.scans.items() for i in scan):
+                if len(decoded.scans) > 1:
+                    inner_paths.append((images.count, os.path.relpath(name, paths[source])))
                 images.append(image.image)
                 if image.thumbnail is not None:
                     thumbnails.append(image.thumbnail[..., None])
@@ -156,9 +171,7 @@ def _write(path: Path, sources: Iterable[Decoded]) -> list[tuple[int, str]]:
                         source, image.digest, view, image.volume, image.patient, image.study
                     )
                 )
-    if not thumbnails.count:
-        path.with_suffix(".thumbnails").unlink()
-    return problems
+    return problems, inner_paths, skipped
 
 
 class _ImageFile:
@@ -194,7 +207,7 @@ class _ImageFile:
 
 @contextlib.contextmanager
 def _appending(path: Path) -> Iterator[_ImageFile]:
-    with publishing(path) as partial, partial.open("wb+") as file:
+    with sealing(path) as partial, partial.open("wb+") as file:
         images = _ImageFile(file)
         yield images
         images.write_header()

@@ -4,6 +4,7 @@ Smaller quotas nest inside larger ones, and a specialist sees the pooled model's
 image's place in the shuffle comes from its pixels, so changing it moves no other.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -49,6 +50,10 @@ class Quota:
     def whole(self) -> "Listed":
         return self.shuffle.whole
 
+    @property
+    def views(self) -> tuple[str, ...] | None:
+        return Listed(self.shuffle.manifest, self.indices()).views
+
     def __len__(self) -> int:
         return int(self.counts.sum())
 
@@ -76,6 +81,14 @@ class Listed:
     def whole(self) -> "Listed":
         return self
 
+    @property
+    def views(self) -> tuple[str, ...] | None:
+        asked, present = (
+            self.manifest.source.preprocessing.views,
+            self.manifest.rows.view[self.rows],
+        )
+        return tuple(view for view in asked or () if (present == view).any()) or asked
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -88,6 +101,14 @@ class Listed:
         volumes = None if manifest.volumes is None else manifest.volumes[rows]
         targets, domains = manifest.targets[rows], manifest.cells[rows] % len(manifest.domains)
         return Examples(manifest.pixels, positions, targets, domains, self.digest, volumes)
+
+
+def rows_in_any(quotas: Iterable[Quota]) -> np.ndarray:
+    """A shuffle's quotas nest, so only the largest of each cell has to be listed."""
+    most: dict[Shuffle, np.ndarray] = {}
+    for quota in quotas:
+        most[quota.shuffle] = np.maximum(most.get(quota.shuffle, 0), quota.counts)
+    return np.concatenate([Quota(shuffle, counts).indices() for shuffle, counts in most.items()])
 
 
 def _summed(hashes: np.ndarray) -> str:

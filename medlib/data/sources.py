@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from medlib.data import catalogue, folders, imageclef, medmnist, mnist, polymnist
 from medlib.data.audit import with_twins
+from medlib.data.group_columns import NO_COLUMN
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.table import Columns, read_table
 from medlib.errors import InputError, listing
+from medlib.ledger import own_files
 from medlib.spec import Preprocessing
 from medlib.store import Store
 
@@ -118,12 +120,7 @@ def _read_published(path: Path, source: Source, cache: PixelCache) -> Manifest |
     if root := polymnist.release_root(path):
         return polymnist.read_release(root, cache)
     if found := catalogue.recognise(path):
-        manifest, inner = found[0].read(found[1], cache), found[1].relative_to(path)
-        # Paths are shown from the folder that the user gave.
-        prefix = f"{inner}/" if inner.parts else ""
-        unreadable = {prefix + name: why for name, why in manifest.unreadable.items()}
-        rows = manifest.rows.assign(path=prefix + manifest.rows.path)
-        return replace(manifest, rows=rows, unreadable=unreadable)
+        return found[0].read(found[1], cache).under(found[1].relative_to(path))
     return None
 
 
@@ -132,7 +129,7 @@ def _tables(folder: Path) -> list[Path]:
     found = (
         n for n in names if n.lower().endswith(TABLE_SUFFIXES) and not n.startswith((".", "~"))
     )
-    return [folder / name for name in sorted(found)]
+    return sorted({folder / name for name in found} - own_files(folder))
 
 
 def _table_in(folder: Path) -> Path | None:
@@ -143,5 +140,5 @@ def _table_in(folder: Path) -> Path | None:
 
 
 def _refuse_columns(source: Source) -> None:
-    if source.columns != Columns():
+    if source.columns not in (Columns(), Columns(patient=NO_COLUMN)):
         raise InputError("label_column, domain_column and patient_column need a table as data.")

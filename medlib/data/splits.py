@@ -4,19 +4,19 @@ import numpy as np
 import pandas as pd
 
 from medlib.data.audit import Audit
-from medlib.data.manifest import SPLITS, Manifest, scramble
+from medlib.data.manifest import SPLITS, Manifest, as_written, scramble
 from medlib.data.selection import Shuffle
 from medlib.errors import InputError, listing, plural
 
 VALIDATION_FRACTION, TEST_FRACTION = 0.25, 0.2
-SMALLEST_OWN_CUT = 5
+# The fewest groups that are cut on their own: with the same cells, or else of the same class.
+SMALLEST_CELL_CUT, SMALLEST_CLASS_CUT = 5, 3
 
 
 def complete_splits(manifest: Manifest) -> Manifest:
     """The made splits are the same for every seed, so all runs share one test set."""
-    rows = manifest.rows
-    manifest = manifest.with_rows(rows.assign(split=rows.split.replace("", "train")))
-    given = set(manifest.rows.split)
+    rows = manifest.rows.assign(split=manifest.rows.split.replace("", "train"))
+    manifest, given = manifest.with_rows(rows), set(rows.split)
     if "train" not in given:
         raise InputError(f"{manifest.name} has no image whose split is 'train'.")
     if given == {"train", "validation"}:
@@ -24,10 +24,8 @@ def complete_splits(manifest: Manifest) -> Manifest:
             rows.assign(split=rows.split.replace("validation", "test")),
             "There is no test split, so the given validation split is the test set.",
         )
-    elif given == {"train"}:
-        manifest = _cut(manifest, "test", TEST_FRACTION)
     if len(given) < 3:
-        manifest = _cut(manifest, "validation", VALIDATION_FRACTION)
+        manifest = _cut(manifest, TEST_FRACTION if given == {"train"} else 0)
     if not len(manifest.split_rows["test"]):
         raise InputError(
             f"{manifest.name} is too small to set a test split aside: that takes three patients, "
@@ -51,7 +49,7 @@ def handle_leaks(manifest: Manifest, drop: bool) -> Manifest:
     if rows.volume.any():
         # Where one slice recurs, it is the same scan.
         twinned |= (twinned & ~rows.blank).groupby(manifest.volumes).transform("any")
-    leaked = twinned | (stage < stage.groupby(manifest.units).transform("max"))
+    leaked = twinned | ((stage < stage.groupby(rows.group).transform("max")) & (rows.group > 0))
     if not leaked.any():
         return manifest
     found = (
@@ -60,7 +58,10 @@ def handle_leaks(manifest: Manifest, drop: bool) -> Manifest:
         f"({twinned.sum():,} as a twin, {(leaked & ~twinned).sum():,} by patient)"
     )
     if drop:
-        return manifest.with_rows(rows[~leaked], f"Dropped {found}.")
+        shared = np.where(twinned[leaked], "a twin", "its patient")
+        return manifest.without(
+            leaked, "leak: " + shared + " is in a later split", f"Dropped {found}."
+        )
     return manifest.with_rows(rows, f"Kept {found}, so scores may be too high.")
 
 
@@ -77,9 +78,9 @@ def note_missing_classes(manifest: Manifest) -> Manifest:
 
 def for_development(manifest: Manifest) -> Manifest:
     """Without the test rows, so that splitting it again gives a set to develop a method on."""
-    rows = manifest.rows[manifest.rows.split != "test"]
     note = "For development: the test split is set aside, and all three are made from the rest."
-    return manifest.with_rows(rows.assign(split="train"), note)
+    manifest = manifest.without(manifest.rows.split == "test", "set aside in development", note)
+    return manifest.with_rows(manifest.rows.assign(split="train"))
 
 
 def cap_test_cells(manifest: Manifest, most: int) -> Manifest:
@@ -88,41 +89,69 @@ def cap_test_cells(manifest: Manifest, most: int) -> Manifest:
         return manifest
     kept = Shuffle(manifest, "test", 0).take(np.full(manifest.shape, most)).indices()
     rows = manifest.rows
-    return manifest.with_rows(
-        rows[(rows.split != "test") | rows.index.isin(kept)],
+    return manifest.without(
+        (rows.split == "test") & ~rows.index.isin(kept),
+        "over test_images_per_cell",
         f"The test set is cut to {plural(most, 'image')} a cell.",
     )
 
 
-def _cut(manifest: Manifest, split: str, fraction: float) -> Manifest:
-    """Move `fraction` of each cell's training patients to `split`."""
+def split_table(manifest: Manifest, used: np.ndarray) -> pd.DataFrame:
+    """A row for each image or volume as it was listed: its split, or why it has none.
+
+    `used` says of each of the manifest's rows whether any training of the study reads it.
+    """
+    rows = manifest.rows.assign(path=as_written(manifest.rows), used=used)
+    unused = manifest.unused.assign(split=manifest.unused.why, used=False)
+    table = pd.concat([part[["line", "path", "split", "used"]] for part in (rows, unused)])
+    # A volume has a row for each slice.
+    table = table.groupby(["line", "path"], dropna=False, as_index=False).agg(
+        split=("split", "first"), used=("used", "any")
+    )
+    return table.assign(fold=None)[["path", "split", "fold", "used"]]
+
+
+def _cut(manifest: Manifest, test_fraction: float) -> Manifest:
+    """Move a share of each stratum's training groups to test, and of the rest to validation.
+
+    Groups stand in the order of their own hashes. Test takes from one end and validation from the
+    other, so a group that comes or goes moves only its stratum's two at the borders.
+    """
     training = manifest.split_rows["train"]
-    cells = manifest.cells[training]
-    images = pd.DataFrame(
-        {
-            "unit": scramble(manifest.units[training]),
-            "cell": cells,
-            "size": np.bincount(cells)[cells],
-        }
-    )
-    # A patient who spans cells counts towards the smallest, where they matter most.
-    units = (
-        images.sort_values(["size", "cell"]).drop_duplicates("unit").sort_values(["cell", "unit"])
-    )
+    units = scramble(manifest.units[training])
+    strata = _strata(manifest, units, manifest.cells[training])
+    rank, size = strata.groupby(strata).cumcount(), strata.groupby(strata).transform("size")
+    tested = np.floor(size * test_fraction + 0.5)
+    validated = np.floor((size - tested) * VALIDATION_FRACTION + 0.5)
+    chosen = {"test": rank < tested, "validation": rank >= size - validated}
+    splits, notes = manifest.rows.split.copy(), []
+    how = "per cell and by patient" if manifest.rows.group.any() else "per cell"
+    for split in ["test", "validation"] if test_fraction else ["validation"]:
+        moved = training[np.isin(units, strata.index[chosen[split]])]
+        splits[moved] = split
+        notes.append(
+            f"A {split} split of {plural(len(moved), 'image')} was cut from training, {how}."
+        )
+    return manifest.with_rows(manifest.rows.assign(split=splits), *notes)
+
+
+def _strata(manifest: Manifest, units: np.ndarray, cells: np.ndarray) -> pd.Series:
+    """A number for each unit that may leave training, in ascending order of unit.
+
+    Units with the same cells are cut together. Where those are few, rounding would keep rare kinds
+    of image out of a split, so they join their rarest class, and the smallest classes join up.
+    """
+    pairs = pd.DataFrame({"unit": units, "cell": cells}).drop_duplicates()
+    pairs["label"] = pairs.cell // len(manifest.domains)
+    # Only a class's order of magnitude counts, which one row rarely changes.
+    pairs["rarity"] = np.log2(pairs.groupby("label").unit.transform("nunique")).astype(int)
+    pairs["code"] = scramble(pairs.cell.to_numpy())
+    by_unit = pairs.sort_values(["rarity", "label"]).groupby("unit")
+    kinds, labels = by_unit.code.sum().rank(method="dense"), by_unit.label.first()
+    strata = kinds.where(kinds.groupby(kinds).transform("size") >= SMALLEST_CELL_CUT, -1 - labels)
+    strata = strata.where(strata.groupby(strata).transform("size") >= SMALLEST_CLASS_CUT, 0)
+    stays = pd.Series(units).value_counts().reindex(strata.index) > len(units) / 2
     if not manifest.multi_label:
-        # A class's only patient stays in training.
-        units = units[(units.cell // len(manifest.domains)).duplicated(keep=False)]
-    # Small cells are cut as one, or rounding would keep rare kinds of image out of the split.
-    small = units.groupby("cell").unit.transform("size") < SMALLEST_OWN_CUT
-    rank = units.groupby(units.cell.mask(small, -1)).cumcount()
-    share = np.floor(units.groupby("cell").unit.transform("size") * fraction + 0.5)
-    steps_up = np.floor((rank + 1) * fraction + 0.5) > np.floor(rank * fraction + 0.5)
-    chosen = units.unit[np.where(small, steps_up, rank < share)]
-    moved = training[images.unit.isin(chosen)]
-    rows = manifest.rows.assign(
-        split=manifest.rows.split.mask(manifest.rows.index.isin(moved), split)
-    )
-    how = "per cell and by patient" if (rows.patient != "").any() else "per cell"
-    return manifest.with_rows(
-        rows, f"A {split} split of {plural(len(moved), 'image')} was cut from training, {how}."
-    )
+        # A class with no stratum of its own keeps a unit in training.
+        stays |= (strata == 0).groupby(labels).transform("all") & ~labels.duplicated()
+    return strata[~stays]

@@ -7,7 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from medlib.data.cells import column, first_header, read_cells
-from medlib.data.manifest import LABEL_SEPARATOR, UNCERTAIN, Manifest
+from medlib.data.group_columns import NO_COLUMN, doubt, read_groups, suspects
+from medlib.data.manifest import LABEL_SEPARATOR, SPLITS, UNCERTAIN, Manifest
 from medlib.data.pixels import PixelCache
 from medlib.errors import InputError, listing, plural, suggest
 
@@ -17,12 +18,6 @@ SPLIT_NAMES = {
     **dict.fromkeys(["test", "testing"], "test"),
 }
 FLAG_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-# Missing such a column would let one patient into training and test.
-PATIENT_HEADERS = tuple(
-    who + what
-    for who in ("patient", "subject")
-    for what in ("", "id", "no", "no.", "number", "code")
-)
 
 
 @dataclass(frozen=True)
@@ -45,9 +40,10 @@ def read_table(path: Path, columns: Columns, cache: PixelCache) -> Manifest:
     table = read_cells(path, "path")
     if table.empty:
         raise InputError(f"{path.name} has no rows below its header.")
-    rows = pd.DataFrame({"path": _filled(column(table, "path", path), "path", path)})
-    rows["path"] = rows.path.str.replace("\\", "/").str.replace(
-        r"^~/", f"{Path.home()}/", regex=True
+    written = _filled(column(table, "path", path), "path", path)
+    paths = written.str.replace("\\", "/").str.replace(r"^~/", f"{Path.home()}/", regex=True)
+    rows = pd.DataFrame(
+        {"path": paths, "written": written.mask(written == paths, ""), "line": table.index}
     )
     label = columns.label or first_header(table, "label", *columns.usual[:1]) or "label"
     rows["label"], multi_label = _labels(table, label, columns.for_grid, path)
@@ -66,24 +62,32 @@ def read_table(path: Path, columns: Columns, cache: PixelCache) -> Manifest:
         _refuse_two_spellings(rows.domain, path)
         if not columns.for_grid:
             rows["domain"] = rows.domain.replace("", "(blank)")
-        elif (blank := rows.domain == "").any():
-            notes.append(f"Left out: {plural(blank.sum(), 'image')} whose domain is blank.")
-            rows = rows[~blank].copy()
-    if rows.empty:
+    blank = rows.get("domain", pd.Series("-", rows.index)) == ""
+    if blank.all():
         raise InputError(f"{path.name} lists no image with a domain.")
-    used = {"path", label, domain}
-    split = first_header(table, "split") or _header_of_splits(table, used)
-    if split:
-        rows["split"] = _splits(column(table, split, path), path)
-    if patient := columns.patient or first_header(table, *PATIENT_HEADERS):
-        # Taking P3 and p3 for two people could put one person in training and test.
-        names = column(table, patient, path, "patient_column")
-        rows["patient"] = names.groupby(names.str.casefold()).transform("min")
+    if blank.any():
+        notes.append(f"Left out: {plural(blank.sum(), 'image')} whose domain is blank.")
+
+    names = ["path", *(label if isinstance(label, tuple) else [label]), domain]
+    used = [str(column(table, name, path).name) for name in names if name]
+    if split := first_header(table, "split") or _header_of_splits(table, used):
+        rows["split"] = _splits(values := column(table, split, path), path)
+        used.append(str(values.name))
+    is_declined = (columns.patient or "").casefold() == NO_COLUMN
+    if not is_declined:
+        groups, headers = read_groups(table, columns.patient, used, path)
+        rows = rows.join(groups)
+        if headers:
+            notes.append(f"Images that share a {' or a '.join(headers)} are split as one.")
     rows["origin"] = f"{path.name}, row " + rows.index.astype(str) + ": " + rows.path
     name = f"{path.absolute().parent.name}/{path.name}"
-    return replace(
-        Manifest.of_files(name, path.parent, rows, cache, notes), multi_label=multi_label
-    )
+    manifest = Manifest.of_files(name, path.parent, rows[~blank], cache, notes)
+    manifest = manifest.accounting_for(rows[blank], "its domain is blank")
+    if not (is_declined or manifest.is_grouped) and (found := suspects(table, rows.label, used)):
+        if not cache.tolerant:
+            raise doubt(found, path)
+        manifest = manifest.with_rows(manifest.rows, str(doubt(found, path)))
+    return replace(manifest, multi_label=multi_label)
 
 
 def joined_flags(table: pd.DataFrame, headers: Sequence[str], path: Path) -> pd.Series:
@@ -122,20 +126,24 @@ def _filled(values: pd.Series, name: str, path: Path) -> pd.Series:
     return values
 
 
-def _header_of_splits(table: pd.DataFrame, used: set) -> str | None:
+def _header_of_splits(table: pd.DataFrame, used: Sequence[str]) -> str | None:
     """A column that holds only the names of splits is the split, whatever it is called."""
     for header, values in table.items():
-        if header not in used and values.iloc[0].casefold() in SPLIT_NAMES:
-            splits = values.str.casefold().map(SPLIT_NAMES)
-            if splits.notna().all() and (splits == "train").any():
-                return header
+        found = {SPLIT_NAMES.get(text, text) for text in map(str.casefold, values.unique())}
+        is_whole = "train" in found and found <= set(SPLITS)
+        is_partial = {"", "test"} <= found <= {"", "validation", "test"}
+        if header not in used and (is_whole or is_partial):
+            return header
     return None
 
 
 def _splits(values: pd.Series, path: Path) -> pd.Series:
+    """Where no row is marked for training, the blank ones are."""
     if (values == "").all():
         return values
     splits = values.str.casefold().map(SPLIT_NAMES)
+    if not (splits == "train").any():
+        splits = splits.mask(values == "", "train")
     if splits.isna().any():
         row = splits.index[splits.isna()][0]
         raise InputError(

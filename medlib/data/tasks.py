@@ -19,9 +19,14 @@ class Task:
         splits = (Listed(self.manifest, np.sort(rows)) for rows in (train, validation, test))
         return Selection(self.manifest.classes, *splits)
 
-    def scaled(self, most: dict[str, int | None]) -> Selection:
-        """The task's own splits, each cut to about `most[split]` images."""
-        return self.selection(*(thinned(self.manifest, split, most[split]) for split in SPLITS))
+    def scaled(self, most: dict[str, int | None], seed: int) -> Selection:
+        """The task's own splits, each cut to about `most[split]` images.
+
+        A seed draws its own training and validation images, so that an interval over seeds covers
+        that draw. All seeds share the test images.
+        """
+        seeds = {"train": seed, "validation": seed, "test": 0}
+        return self.selection(*(thinned(self.manifest, s, most[s], seeds[s]) for s in SPLITS))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +45,8 @@ class Entry:
         return ", ".join([self.task.name, *(f"{k} {value}" for k, value in self.columns.items())])
 
 
-def thinned(manifest: Manifest, split: str, most: int | None) -> np.ndarray:
-    """About `most` rows, in each cell's proportion. They are the same for every seed, so that a
-    frozen backbone's features are too.
-    """
+def thinned(manifest: Manifest, split: str, most: int | None, seed: int) -> np.ndarray:
+    """About `most` rows, in each cell's proportion."""
     rows = manifest.split_rows[split]
     if most is None or len(rows) <= most:
         return rows
@@ -51,7 +54,7 @@ def thinned(manifest: Manifest, split: str, most: int | None) -> np.ndarray:
         # A score needs whole volumes, so choose among their first slices.
         firsts = manifest.scored(rows)
         one_each = manifest.with_rows(manifest.rows.loc[firsts].assign(volume=np.uint64(0)))
-        chosen = firsts[thinned(one_each, split, max(2, most * len(firsts) // len(rows)))]
+        chosen = firsts[thinned(one_each, split, max(2, most * len(firsts) // len(rows)), seed)]
         return rows[np.isin(manifest.volumes[rows], manifest.volumes[chosen])]
     counts = manifest.counts[split]
     ends = np.round(counts.cumsum() * most / counts.sum())
@@ -59,4 +62,4 @@ def thinned(manifest: Manifest, split: str, most: int | None) -> np.ndarray:
     if not manifest.multi_label:
         # A rare class keeps one image.
         quota[np.arange(len(quota)), counts.argmax(axis=1)] += quota.sum(axis=1) == 0
-    return Shuffle(manifest, split, 0).take(quota).indices()
+    return Shuffle(manifest, split, seed).take(quota).indices()

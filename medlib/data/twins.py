@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 
 from medlib.data.decode import BILINEAR, THUMBNAIL_SIDE
 from medlib.data.pixels import Pixels
-from medlib.store import publishing
+from medlib.files import keep_if_sound, sealing
 
 TWIN, NEIGHBOUR = 0.995, 0.9
 BLURS, FREQUENCIES = (1, 2), 18
@@ -45,9 +45,9 @@ def twins_of(pixels: Pixels) -> Twins:
         return find_twins([pixels])
     path = pixels.path.with_suffix(f".twins-{TWIN}-{NEIGHBOUR}")
     with FileLock(f"{path}.lock"):
-        if not path.exists():
+        if not keep_if_sound(path):
             twins = find_twins([pixels])
-            with publishing(path) as partial, partial.open("wb") as file:
+            with sealing(path) as partial, partial.open("wb") as file:
                 np.savez(file, **vars(twins))
         with np.load(path) as arrays:
             return Twins(**arrays)

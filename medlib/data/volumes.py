@@ -33,6 +33,7 @@ class Scan:
     """Frames (count, rows, columns[, 3]), and how to show their values as bytes.
 
     With `spacing`, its axes run to the feet, the back and the patient's left, in those steps.
+    `files` are the DICOM files that it was read from.
     """
 
     values: np.ndarray
@@ -40,7 +41,7 @@ class Scan:
     spacing: Sequence[float] | None = None
     patient: str = ""
     study: str = ""
-    file: str = ""
+    files: tuple[str, ...] = ()
 
     @classmethod
     def placed(cls, values: np.ndarray, affine: np.ndarray, display: Display) -> "Scan":
@@ -52,6 +53,11 @@ class Scan:
         turn = orientations.ornt_transform(own, orientations.axcodes2ornt(("I", "P", "L")))
         spacing = np.linalg.norm(affine[:3, :3], axis=0)[turn[:, 0].argsort()]
         return cls(orientations.apply_orientation(values, turn), display, spacing.tolist())
+
+    def sample(self) -> bytes:
+        """Enough of its own values to know it by, whatever the window and the slices taken."""
+        step = max(1, round((self.values.size / 2**18) ** (1 / 3)))
+        return repr(self.values.shape).encode() + self.values[::step, ::step, ::step].tobytes()
 
     def slices(self, views: Sequence[str], count: int) -> Iterator[tuple[str, np.ndarray]]:
         """Evenly spaced slices of each view. A lone frame is an ordinary image, with no view."""

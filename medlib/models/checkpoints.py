@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from medlib.errors import InputError, listing
+from medlib.files import keep_if_sound
 from medlib.models import backbones
 from medlib.models.backbones import ALEXNET, CONFIG, WEIGHTS, fetch, read_config
 from medlib.models.methods import METHODS, STOCK
@@ -166,7 +167,7 @@ def _converted(kind: str, name: str, weights: Path | None, facts: dict, store: S
     digest = digest_of(CONVERTER_VERSION, weights and backbones.sha256(weights), configs, facts)
     folder = store.folder("backbones") / digest
     with store.lock(digest):
-        if not (folder / CONFIG).exists():
+        if not keep_if_sound(folder / WEIGHTS, folder / CONFIG):
             request = {"weights": weights and str(weights), "configs": configs, "facts": facts}
             answer = subprocess.run(
                 [sys.executable, "-P", "-m", "medlib.models.convert", kind, folder],

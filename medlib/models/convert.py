@@ -22,6 +22,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from medlib.errors import listing
+from medlib.files import sealing
 from medlib.models.backbones import ALEXNET, CONFIG
 from medlib.models.checkpoints import OPEN_CLIP_CONFIG, PROCESSOR_CONFIG
 from medlib.models.networks import alexnet_features, empty_vit
@@ -202,4 +203,4 @@ def _check_fit(network: nn.Module, state: State) -> None:
 
 if __name__ == "__main__":
     converter = {"vit": convert_vit, ALEXNET: convert_alexnet}[sys.argv[1]]
-    write_backbone(Path(sys.argv[2]), *converter(**json.load(sys.stdin)))
+    write_backbone(Path(sys.argv[2]), *converter(**json.load(sys.stdin)), sealing)

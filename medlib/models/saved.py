@@ -5,6 +5,8 @@ backbone, if there is one, and `method.safetensors` has the weights outside both
 """
 
 import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -14,16 +16,17 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from medlib.errors import InputError, listing
+from medlib.files import publishing
 from medlib.models.backbones import CONFIG, WEIGHTS, read_config, sha256
 from medlib.models.classifier import Classifier
 from medlib.models.methods import STOCK
 from medlib.models.networks import Networks, build
 from medlib.models.stock import fastest_form
 from medlib.spec import Backbone, Job, ModelSpec, Preprocessing
-from medlib.store import publishing
 
 FORMAT_VERSION = 1
 OWN_WEIGHTS, SECOND = "method.safetensors", "second"
+Writing = Callable[[Path], AbstractContextManager[Path]]
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,6 @@ class SavedModel:
 
 
 def save_model(model: Classifier, job: Job, folder: Path) -> None:
-    """The first config is written last, so a folder that has one is complete."""
-    (folder / CONFIG).unlink(missing_ok=True)
     first, *others = model.backbones()
     for backbone in others:
         write_backbone(folder / SECOND, backbone.config, backbone.stock_state())
@@ -54,7 +55,7 @@ def save_model(model: Classifier, job: Job, folder: Path) -> None:
 
 
 def load_model(folder: Path, device: torch.device) -> SavedModel:
-    inside = sorted(str(c.parent) for c in folder.glob(f"*/{CONFIG}") if c.parent.name != SECOND)
+    inside = sorted(str(config.parent) for config in folder.glob(f"*/{CONFIG}"))
     if inside and not (folder / CONFIG).exists():
         raise InputError(f"{folder} is not itself a model. Choose from {listing(inside)}.")
     try:
@@ -81,12 +82,16 @@ def load_model(folder: Path, device: torch.device) -> SavedModel:
     return SavedModel(model.eval(), classes, about["multi_label"], preprocessing)
 
 
-def write_backbone(folder: Path, config: dict, state: dict[str, Tensor]) -> None:
-    write_tensors(folder / WEIGHTS, state)
-    with publishing(folder / CONFIG) as partial:
+def write_backbone(
+    folder: Path, config: dict, state: dict[str, Tensor], writing: Writing = publishing
+) -> None:
+    write_tensors(folder / WEIGHTS, state, writing)
+    with writing(folder / CONFIG) as partial:
         partial.write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
-def write_tensors(path: Path, state: dict[str, Tensor], header: dict | None = None) -> None:
-    with publishing(path) as partial:
+def write_tensors(
+    path: Path, state: dict[str, Tensor], writing: Writing = publishing, header: dict | None = None
+) -> None:
+    with writing(path) as partial:
         save_file({k: value.cpu().contiguous() for k, value in state.items()}, partial, header)

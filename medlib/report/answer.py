@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from medlib.data.grid import POOLED, SPECIALIZED, Plan
-from medlib.report import bootstrap
 from medlib.report.grid_results import GridResults
 from medlib.report.grid_scores import ALL_CELLS
+from medlib.report.intervals import Draws, Estimate, Strata, image_weights
 from medlib.report.results import Notes, Table, rows_where, seed_notes, with_interval
 from medlib.spec import Candidates, Run
 from medlib.store import Record, Store, best_on_validation
@@ -72,15 +72,14 @@ def recommend(plan: Plan, store: Store, records: dict[str, Record]) -> Recommend
                 right = store.predicted(run.key, "validation") == manifest.targets[rows]
                 of_seed[manifest.scored(rows)] = right[run.selection.validation.examples().scored()]
     first, *rivals = chosen
-    winner, best_low = first, 0.0
-    reason = "no other model is clearly better on validation"
+    winner, reason = first, "no other model is clearly better on validation"
     if not rivals:
         reason = "it is the only one here that covers every domain"
-    for rival in rivals:
-        lead, low, high = bootstrap.estimate(_mean_cell_recall(hits[rival] - hits[first], plan))
-        if low > best_low:
-            winner, best_low = rival, low
-            reason = f"on validation it leads {first} by {with_interval(lead, low, high)} points"
+    elif draws := _mean_cell_recalls(np.stack(list(hits.values())), plan):
+        leads = draws.leads(range(1, len(hits)), [0] * len(rivals))
+        if leads.low[best := np.nan_to_num(leads.low).argmax()] > 0:
+            lead = with_interval(*(part[best] for part in leads))
+            winner, reason = rivals[best], f"on validation it leads {first} by {lead} points"
     seed_runs = max(
         chosen[winner], key=lambda runs: sum(records[r.key].validation_score or 0 for r in runs)
     )
@@ -101,7 +100,8 @@ def answer(results: GridResults, recommendation: Recommendation | None) -> Notes
         (highest or None, "ood_accuracy", f"On a cell that lacks {highest:g}% of its images"),
     ):
         for row in rows_where(table, ood_level=level, metric=metric).itertuples():
-            lines.append(f"{scene}, {_lead(row.leader, row.model, row.mean, row.low, row.high)}.")
+            found = Estimate(row.mean, row.low, row.high)
+            lines.append(f"{scene}, {_lead(row.leader, row.model, found, results.seeds)}.")
     if highest > 0 and (recall := _pooled_recall(results, most, highest)):
         lines.append(recall)
     lines.append(f"Brackets hold 95% intervals.{seed_notes(results.accuracy.seeds.iloc[0])[1]}")
@@ -113,10 +113,11 @@ def answer(results: GridResults, recommendation: Recommendation | None) -> Notes
         f"It was trained on {most:g}% of the training images, and is saved {saved}, for "
         "`medlib predict`." + " Add 100 to sampling_percents for the best model." * int(most < 100)
     )
-    verb = "Pool" if pooled else "Specialise"
-    return Notes(
-        f"{verb}: use the {recommendation.model} model, since {recommendation.reason}.", lines
-    )
+    choice = f"the {recommendation.model} model, since {recommendation.reason}."
+    if results.seeds < 2:
+        lines.append("Whether pooling is better in general takes three seeds or more to say.")
+        return Notes(f"Of the models trained here, use {choice}", lines)
+    return Notes(f"{'Pool' if pooled else 'Specialise'}: use {choice}", lines)
 
 
 def weakest_cells(results: GridResults, recommendation: Recommendation | None) -> Table | None:
@@ -164,21 +165,25 @@ def images_needed(images: np.ndarray, recalls: np.ndarray) -> str:
     )
 
 
-def _mean_cell_recall(values: np.ndarray, plan: Plan) -> np.ndarray:
-    """Under each bootstrap weighting. Seeds may have drawn different validation images."""
-    manifest, rows = plan.design.manifest, np.flatnonzero(~np.isnan(values).all(axis=0))
-    if not len(rows):
-        return np.full(1 + bootstrap.RESAMPLES, np.nan)
-    # Resampled across cells, since a thinned cell of one image would look certain on its own.
-    cells = manifest.cells[rows]
-    weights = bootstrap.image_weights(manifest.units[rows], 0 * cells) / np.bincount(cells)[cells]
-    known = ~np.isnan(values[:, rows])
-    by_seed = (weights @ np.nan_to_num(values[:, rows]).T) / (weights @ known.T)
-    return (by_seed * bootstrap.seed_weights(len(values))).sum(axis=1)
+def _mean_cell_recalls(hits: np.ndarray, plan: Plan) -> Draws | None:
+    """`hits` are (models, seeds, rows). Seeds may have drawn different validation images."""
+    known = ~np.isnan(hits).any(axis=0)
+    manifest, rows = plan.design.manifest, np.flatnonzero(known.any(axis=0))
+    if not known.any(axis=1).all():
+        return None
+    cells, units = manifest.cells[rows], manifest.units[rows]
+    weights = image_weights(units, cells).T
+    values = (np.nan_to_num(hits) * known)[..., rows] @ weights / (known[:, rows] @ weights)
+    return Draws.of(values, Strata.of(units, cells[:, None] == np.unique(cells)))
 
 
-def _lead(leader: str, rival: str, mean: float, low: float, high: float) -> str:
-    one, other = ("pooling" if n == POOLED else f"the {n} model" for n in (leader, rival))
+def _lead(leader: str, rival: str, found: Estimate, seeds: int) -> str:
+    """One seed speaks of the models that it trained, and not of pooling."""
+    one, other = (
+        "pooling" if name == POOLED and seeds > 1 else f"the {name} model"
+        for name in (leader, rival)
+    )
+    mean, low, high = found
     if np.isnan(mean):
         return f"{one} cannot be compared with {other}"
     if mean < 0:
@@ -186,9 +191,11 @@ def _lead(leader: str, rival: str, mean: float, low: float, high: float) -> str:
     lead = f"{with_interval(mean, low, high)} points"
     if np.isnan(low):
         return f"{one} leads {other} by {lead}, on too few test patients to say how surely"
-    if low > 0:
+    if low <= 0:
+        return f"there is no clear difference on test: {one} leads {other} by {lead}"
+    if seeds > 1:
         return f"{one} beats {other} on test by {lead}"
-    return f"there is no clear difference on test: {one} leads {other} by {lead}"
+    return f"in this one training, {one} is ahead of {other} on test by {lead}"
 
 
 def _pooled_recall(results: GridResults, x: float, level: float) -> str:

@@ -75,24 +75,34 @@ def by_patients(results: TaskResults, number: int, images: str = "all") -> Table
 
 
 def leads(results: TaskResults, within: list[str], over: str | None = None) -> Table | None:
-    """Each row against the first of its group, or against the first with the method `over`."""
+    """Each row against the first of its group, or against the first with the method `over`.
+
+    A model with two experts is in the group of its first.
+    """
     table = results.leads(within, lambda group: (group.method == over).idxmax())
     axes = results.axes
     differing = [a for a in axes if (table[a] != table[a][table.reference].to_numpy()).any()]
     if not differing:
         return None
     names = table[differing].astype(str).agg(", ".join, axis=1)
+    words = (
+        ("better", "worse")
+        if results.seeds > 1
+        else ("this model is ahead", "this model is behind")
+    )
     frame = table[axes].assign(
         **{"against": names[table.reference].to_numpy()},
         lead=list(map(with_interval, table.lead, table.lead_low, table.lead_high)),
         verdict=np.select(
             [table.lead_low.isna(), table.lead_low > 0, table.lead_high < 0],
-            ["", "better", "worse"],
+            ["", *words],
             "no clear difference",
         ),
     )
     _, caveat = seed_notes(table.seeds.iloc[0])
-    caption = f"Differences in points, with paired 95% intervals.{caveat}"
+    caption = (
+        f"Differences in points, with paired 95% intervals that allow for their number.{caveat}"
+    )
     return Table(frame[table.reference != table.index], caption)
 
 

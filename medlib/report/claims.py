@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 
 from medlib.data.grid import POOLED, SPECIALIZED, UPSAMPLED
-from medlib.report import bootstrap
 from medlib.report.grid_results import GridResults
 from medlib.report.grid_scores import ALL_CELLS
+from medlib.report.intervals import Draws, Estimate
 from medlib.report.results import Results, Table, rows_where, with_interval
 from medlib.report.task_results import TaskResults
 
@@ -25,7 +25,6 @@ RULES = {
     NOT_ABOVE: f"below {100 * MARGIN:g}",
 }
 MULTI_DOMAIN, MED_VTAB = "Multi-domain learning", "Med-VTAB"
-Estimate = tuple[float, float, float]
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,8 @@ class Claim:
         """Our evidence, and the verdict."""
         mean, low, high = self.measure(results)
         text = f"{self.quantity}: {with_interval(mean, low, high)}, needed {RULES[self.holds]}"
+        if results.seeds < 2:
+            return f"{text}, but one seed cannot speak for a method", UNDECIDED
         return text, verdict(low, high, self.holds)
 
 
@@ -67,7 +68,7 @@ def _grid(
 
     def measure(results: GridResults) -> Estimate:
         rows = rows_where(getattr(results, table), view=ALL_CELLS, **where)
-        return tuple(rows[["mean", "low", "high"]].iloc[0] - less_chance / results.class_count)
+        return Estimate(*rows[["mean", "low", "high"]].iloc[0] - less_chance / results.class_count)
 
     return measure
 
@@ -76,10 +77,11 @@ def _lead(ahead: str, behind: str) -> Callable[[TaskResults], Estimate]:
     """The mean score of the rows that match one query, less that of another's."""
 
     def measure(results: TaskResults) -> Estimate:
-        first, second = (results.draws.loc[results.means.query(q).index] for q in (ahead, behind))
+        first, second = (results.means.query(q).index for q in (ahead, behind))
         if first.empty or second.empty:
             raise LookupError(f"the recording has nothing for {ahead!r} or {behind!r}")
-        return bootstrap.estimate(first.to_numpy().mean(axis=0) - second.to_numpy().mean(axis=0))
+        sides = Draws.stack([results.resampled[rows].mean() for rows in (first, second)])
+        return sides.lead(0, 1)
 
     return measure
 

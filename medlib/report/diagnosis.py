@@ -1,23 +1,34 @@
 """A close look at one chosen model: where it errs, and how far to trust its probabilities."""
 
-import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
 from medlib import metrics
 from medlib.data.manifest import LABEL_SEPARATOR
-from medlib.report import bootstrap
 from medlib.report.grids import heat_map
 from medlib.report.results import Table, with_interval
+from medlib.report.scorer import Scorer
 from medlib.report.style import GUIDE, SERIES_COLOURS, Plot, panels, picture, short, styled
 from medlib.report.task_results import Outcome, TaskResults
 
 CALIBRATION_BINS, ERRORS_SHOWN = 10, 12
-NEGATIVE_NAME = r"0$|no\b|no[_nt]|normal|neg|benign|healthy|uninfected|control|absent|false"
+# For the rivals that are behind the chosen one, level with it and ahead of it.
+OF_METHODS = (
+    "It is clearly better than",
+    "There is no clear difference from",
+    "On test it is clearly worse than",
+)
+OF_MODELS = (
+    "On test the saved model is ahead of the one trained here with",
+    "It cannot be told from the one trained here with",
+    "It is behind the one trained here with",
+)
 Made = TypeVar("Made")
 
 
@@ -36,7 +47,7 @@ def verdict(results: TaskResults) -> str | None:
     if not (best := results.best()):
         return None
     chosen = list(results.entries).index(best.entry)
-    table = results.leads(["task"], lambda rows: chosen)
+    table = results.leads(["task"], lambda rows: chosen, chosen=True)
     row, others = table.loc[chosen], table.drop(chosen)
     choice = f"Validation chose {row.method}."
     if np.isnan(row.validation_score):
@@ -50,12 +61,12 @@ def verdict(results: TaskResults) -> str | None:
     )
     if np.isnan(row.low):
         return f"{text} There are too few test patients to compare methods."
-    for phrase, which in {
-        "It is clearly better than": others.lead_high < 0,
-        "There is no clear difference from": (others.lead_low <= 0) & (others.lead_high >= 0),
-        "On test it is clearly worse than": others.lead_low > 0,
-    }.items():
-        text += f" {phrase} {', '.join(others.method[which])}." * bool(which.any())
+    sides = others.lead_high < 0, others.lead_low * others.lead_high <= 0, others.lead_low > 0
+    for phrase, which in zip(OF_METHODS if results.seeds > 1 else OF_MODELS, sides, strict=True):
+        if which.any():
+            text += f" {phrase} {', '.join(others.method[which])}."
+    if results.seeds < 2 and len(others):
+        text += " One seed cannot say which method is better: that takes three or more."
     return text
 
 
@@ -156,17 +167,17 @@ def worst_errors(best: Outcome) -> Plot | None:
 
 @of_best
 def by_domain(best: Outcome) -> Table | None:
-    task, logits, targets = best.entry.task, best.logits, best.targets
+    task, logits = best.entry.task, best.logits
     domains = task.manifest.rows.domain.to_numpy()[best.entry.scored]
     if len(set(domains)) < 2:
         return None
-    weights, rows = _weights(best), []
+    scorer, rows = _scorer(best), []
     for domain in sorted(set(domains)):
         inside = domains == domain
         rows.append({"domain": domain, "images": inside.sum()})
         for metric in task.metric, "balanced_accuracy":
-            draws = metrics.METRICS[metric](logits[inside], targets[inside], weights[:, inside])
-            rows[-1][metric.replace("_", " ")] = with_interval(*bootstrap.estimate(draws))
+            draws = scorer.within(inside).score(metric, [logits[inside]])
+            rows[-1][metric.replace("_", " ")] = with_interval(*draws.estimate())
     return Table(
         pd.DataFrame(rows), f"Test scores (%) by domain, with 95% intervals. {_title(best)}."
     )
@@ -174,37 +185,48 @@ def by_domain(best: Outcome) -> Table | None:
 
 @of_best
 def operating_point(best: Outcome, positive: str | None = None) -> Table | None:
-    """For two classes: the threshold with the best sensitivity plus specificity on validation."""
-    classes, examples = _classes(best), best.run.selection.validation.examples()
-    validation = examples.targets[examples.scored()]
-    if len(classes) != 2 or validation.ndim == 2 or len(set(validation)) < 2:
+    """One class against the rest, also at the threshold that does best on validation.
+
+    Only the user knows which class is the finding. Of two, without `positive`, each has its recall.
+    """
+    classes, multi_label = _classes(best), best.targets.ndim == 2
+    if not positive and (len(classes) != 2 or multi_label):
         return None
-    healthy = [bool(re.match(NEGATIVE_NAME, name.casefold())) for name in classes]
-    k = classes.index(positive) if positive else int(healthy != [False, True])
-    evidence = metrics.log_odds(best.store.logits(best.run.key, "validation"), False)[
-        examples.scored(), k
-    ]
-    chosen, rows = best_threshold(evidence, validation == k), []
-    tested, sick, weights = (
-        metrics.log_odds(best.logits, False)[:, k],
-        best.targets == k,
-        _weights(best),
-    )
-    for rule, threshold in ("the likelier class", 0.0), ("chosen on validation", chosen):
-        calls = np.eye(2)[(tested > threshold).astype(int)]
-        specificity, sensitivity = metrics.recalls(calls, sick.astype(int), weights).T
-        rows.append(
-            {"rule": rule, "threshold": round(1 / (1 + np.exp(-threshold)), 4)}
-            | {
-                name: with_interval(*bootstrap.estimate(draws))
-                for name, draws in (("sensitivity", sensitivity), ("specificity", specificity))
-            }
-        )
+    k = classes.index(positive or classes[1])
+    headers = ["sensitivity", "specificity"]
+    if not positive:
+        headers = [f"recall of {name}" for name in classes[::-1]]
+    evidence, truth = _against_the_rest(best.logits, best.targets, k)
+    calls, _ = metrics.decisions(best.logits, best.targets)
+    usual = 0.0 if len(classes) == 2 or multi_label else np.nan
+    rules = {"the likeliest class": (usual, calls[:, k])}
+
+    examples = best.run.selection.validation.examples()
+    logits = best.store.logits(best.run.key, "validation")[examples.scored()]
+    seen, seen_truth = _against_the_rest(logits, examples.targets[examples.scored()], k)
+    if {0, 1} <= set(seen_truth):
+        threshold = best_threshold(seen[seen_truth >= 0], seen_truth[seen_truth >= 0] == 1)
+        rules["chosen on validation"] = threshold, evidence > threshold
+
+    scorer = replace(_scorer(best), targets=truth, class_count=2).within(truth >= 0)
+    rows = []
+    for rule, (threshold, called) in rules.items():
+        recalls = scorer.recalls([np.eye(2)[called[truth >= 0].astype(int)]])
+        texts = [with_interval(*recalls[side].estimate()) for side in (1, 0)]
+        rows.append([rule, round(expit(threshold), 4), *texts])
     return Table(
-        pd.DataFrame(rows),
-        f"On test, calling {classes[k]} when its probability is over the threshold (%, with 95% "
-        f"intervals). {_title(best)}.",
+        pd.DataFrame(rows, columns=["rule", "threshold", *headers]),
+        f"On test, {classes[k]} against the rest. It is called when its probability is over the "
+        f"threshold (%, with 95% intervals). {_title(best)}.",
     )
+
+
+def _against_the_rest(
+    logits: np.ndarray, targets: np.ndarray, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The log odds of class k, and 1 where it is true, 0 where not and -1 where uncertain."""
+    truth = targets[:, k] if targets.ndim == 2 else targets == k
+    return metrics.log_odds(logits, targets.ndim == 2)[:, k], truth.astype(int)
 
 
 def best_threshold(evidence: np.ndarray, positive: np.ndarray) -> float:
@@ -219,9 +241,9 @@ def best_threshold(evidence: np.ndarray, positive: np.ndarray) -> float:
     return float(cuts[np.argmax((cleared - missed).round(12))])
 
 
-def _weights(best: Outcome) -> np.ndarray:
+def _scorer(best: Outcome) -> Scorer:
     units = best.entry.task.manifest.units[best.entry.scored]
-    return bootstrap.image_weights(units, np.zeros(len(units)))
+    return Scorer.of(best.targets, units, len(_classes(best)))
 
 
 def _classes(best: Outcome) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """The tables of a finished grid study. Figures are drawn from these alone."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -9,8 +8,8 @@ import pandas as pd
 
 from medlib.data.grid import POOLED, Design
 from medlib.errors import listing
-from medlib.report import bootstrap
 from medlib.report.grid_scores import ALL_CELLS, METRICS, GridScores
+from medlib.report.intervals import Draws, Estimate
 from medlib.report.results import Results, Table, rows_where, seed_notes, with_interval, with_spread
 
 
@@ -32,6 +31,10 @@ class GridResults(Results):
     auc_differences: pd.DataFrame
     auc_changes: pd.DataFrame
     cells: pd.DataFrame
+
+    @property
+    def seeds(self) -> int:
+        return int(self.auc.seeds.iloc[0])
 
     def caveats(self) -> list[Table]:
         caption = "These trials are in no average. gaps.csv lists each of them."
@@ -82,27 +85,30 @@ def summarise(title: str, design: Design, scores: GridScores, runs: pd.DataFrame
     areas = np.apply_along_axis(
         lambda mask: area_weights(amounts.x.to_numpy(float), mask), 1, included
     )
-    arrays = scores.by_seed, scores.draws
     levels = pd.DataFrame({"ood_level": design.ood_levels})
     views_and_metrics = _crossed(
         [pd.DataFrame({"view": scores.views}), pd.DataFrame({"metric": METRICS})]
     )
 
-    def tables(points: pd.DataFrame, values: Sequence[np.ndarray]) -> list[pd.DataFrame]:
-        models = list(design.models)
-        pairs = pd.DataFrame(design.comparisons, columns=["leader", "model"])
-        leaders, rivals = ([models.index(name) for name in pairs[side]] for side in pairs)
-        leads = [array[:, :, leaders] - array[:, :, rivals] for array in values]
-        return [
-            _long([points, levels, names, views_and_metrics], *parts)
-            for names, parts in ((pd.DataFrame({"model": models}), values), (pairs, leads))
-        ]
+    models, pairs = (
+        list(design.models),
+        pd.DataFrame(design.comparisons, columns=["leader", "model"]),
+    )
+    leaders, rivals = ([models.index(name) for name in pairs[side]] for side in pairs)
+
+    def means(points: pd.DataFrame, draws: Draws) -> pd.DataFrame:
+        axes = [points, levels, pd.DataFrame({"model": models}), views_and_metrics]
+        return _long(axes, draws.estimate(), draws.by_seed)
+
+    def leads(points: pd.DataFrame, draws: Draws) -> pd.DataFrame:
+        by_model = Draws(np.moveaxis(draws.values, 2, 0), np.moveaxis(draws.sizes, 2, 0))
+        found = Estimate(*(np.moveaxis(part, 0, 2) for part in by_model.leads(leaders, rivals)))
+        by_seed = draws.by_seed[:, :, leaders] - draws.by_seed[:, :, rivals]
+        return _long([points, levels, pairs, views_and_metrics], found, by_seed)
 
     points = _crossed([series, levels, views_and_metrics])
     points["points"] = included.sum(axis=1).ravel()
-    under_curves = [_areas(areas, array) for array in arrays]
-    accuracy, differences = tables(amounts, arrays)
-    auc, auc_differences = (table.merge(points) for table in tables(series, under_curves))
+    under_curves = Draws(_areas(areas, scores.draws.values), _areas(areas, scores.draws.sizes))
     return GridResults(
         title,
         runs,
@@ -110,11 +116,11 @@ def summarise(title: str, design: Design, scores: GridScores, runs: pd.DataFrame
         len(design.manifest.classes),
         {amount.series: amount.x_label for amount in design.amounts},
         scores.rows[scores.rows.gap != ""],
-        accuracy,
-        differences,
-        auc,
-        auc_differences,
-        tables(series, [array - array[:, :1] for array in under_curves])[0],
+        means(amounts, scores.draws),
+        leads(amounts, scores.draws),
+        means(series, under_curves).merge(points),
+        leads(series, under_curves).merge(points),
+        means(series, under_curves - under_curves[:, :1]),
         scores.cells,
     )
 
@@ -138,9 +144,10 @@ def area_weights(x: np.ndarray, included: np.ndarray) -> np.ndarray:
 
 
 def _areas(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
-    weights = weights[:, :, :, None, :, :, None]
+    """(amounts, levels, models, views, metrics, ...) to the same with series for amounts."""
+    weights = np.expand_dims(weights, (3, *range(6, values.ndim + 1)))
     # Points that are left out may be blank, and even a weight of 0 would spread that.
-    sums = np.where(weights > 0, weights * values, 0).sum(axis=1)
+    sums = [np.where(own > 0, own * values, 0).sum(axis=0) for own in weights]
     return np.where(weights.any(axis=1), sums, np.nan)
 
 
@@ -148,12 +155,12 @@ def _crossed(axes: list[pd.DataFrame]) -> pd.DataFrame:
     return reduce(partial(pd.merge, how="cross"), axes)
 
 
-def _long(axes: list[pd.DataFrame], by_seed: np.ndarray, draws: np.ndarray) -> pd.DataFrame:
-    seeds = by_seed.shape[-1]
-    low, high = bootstrap.interval(draws)
+def _long(axes: list[pd.DataFrame], found: Estimate, by_seed: np.ndarray) -> pd.DataFrame:
+    seeds, by_seed = by_seed.shape[-1], by_seed.astype(float)
+    mean, low, high = (part.astype(float) for part in found)
     # Rounding hides the float32 noise that would make a perfect score 1.0000001.
     return _crossed(axes).assign(
-        mean=draws[..., 0].ravel().round(5),
+        mean=mean.ravel().round(5),
         sd=by_seed.std(axis=-1, ddof=1).ravel().round(5) if seeds > 1 else np.nan,
         low=low.ravel().round(5),
         high=high.ravel().round(5),

@@ -7,6 +7,7 @@ of `scores.csv` and their averages under the bootstrap.
 import itertools
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from medlib.data.grid import Amount, Design, Plan
 from medlib.data.selection import percent_of
-from medlib.report import bootstrap
+from medlib.report.intervals import RESAMPLES, Draws, Strata, image_weights
 from medlib.spec import Rows
 from medlib.store import Record, Store, best_on_validation
 
@@ -33,16 +34,14 @@ FAILED = "a training failed"
 class GridScores:
     """`rows` has a trial in each row, with the `gap` that keeps it out of the averages, if any.
 
-    The arrays are (amounts, levels, models, views, metrics, last). The last axis holds the mean
-    over held cells for each seed, or over cells and seeds for each bootstrap weighting. `defined`
-    is (amounts, levels, views, metrics), and false where there was nothing that could be scored.
+    `draws` are means over held cells, (amounts, levels, models, views, metrics). `defined` is
+    (amounts, levels, views, metrics), and false where there was nothing that could be scored.
     `cells` has each cell's own recall: at level 0, and at the levels where it is the held cell.
     """
 
     rows: pd.DataFrame
     views: list[str]
-    by_seed: np.ndarray
-    draws: np.ndarray
+    draws: Draws
     defined: np.ndarray
     cells: pd.DataFrame
 
@@ -51,28 +50,23 @@ def score_grid(plan: Plan, store: Store, records: dict[str, Record]) -> GridScor
     """A score that needs a run missing from `records` is blank, as is each average over it."""
     design = plan.design
     scorer = _Scorer(plan, store, records)
-    seed_weights = bootstrap.seed_weights(len(design.seeds))
-    shape: tuple[int, ...] = (
-        len(design.amounts),
-        len(design.ood_levels),
-        len(design.models),
-        len(scorer.views),
-    )
-    shape += (len(METRICS),)
-    by_seed, draws = np.zeros((*shape, len(design.seeds))), np.zeros((*shape, len(seed_weights)))
-    defined = np.zeros((*shape[:2], *shape[3:]), bool)
+    shape = len(design.amounts), len(design.ood_levels), len(design.models)
+    averages = len(scorer.views), len(METRICS)
+    values = np.zeros((*shape, *averages, len(design.seeds), 1 + RESAMPLES), np.float32)
+    shares = np.zeros((*shape[:2], 1, *averages, len(scorer.sizes)))
     rows: list[dict] = []
-    recalls = np.zeros((*shape[:3], np.prod(design.manifest.shape)))
+    recalls = np.zeros((*shape, len(scorer.sizes)))
     for (a, amount), (s, seed), (o, level) in itertools.product(
         enumerate(design.amounts), enumerate(design.seeds), enumerate(design.ood_levels)
     ):
-        block_rows, means, defined[a, o], own = scorer.score(amount, level, seed)
-        recalls[a, o] += own / len(design.seeds)
-        rows += block_rows
-        by_seed[a, o, ..., s] = means[..., 0]
-        draws[a, o] += means * seed_weights[:, s]
+        block = scorer.score(amount, level, seed)
+        rows += block.rows
+        values[a, o, ..., s, :] = block.means
+        shares[a, o] += block.shares / len(design.seeds)
+        recalls[a, o] += block.recalls / len(design.seeds)
+    draws, defined = Draws.of(values, scorer.strata, shares), shares[:, :, 0].sum(axis=-1) > 0
     cells = _cell_table(design, recalls, scorer.sizes)
-    return GridScores(pd.DataFrame(rows), scorer.views, by_seed, draws, defined, cells)
+    return GridScores(pd.DataFrame(rows), scorer.views, draws, defined, cells)
 
 
 def _cell_table(design: Design, recalls: np.ndarray, test_sizes: np.ndarray) -> pd.DataFrame:
@@ -85,6 +79,15 @@ def _cell_table(design: Design, recalls: np.ndarray, test_sizes: np.ndarray) -> 
         rows.append((*place, *sizes, recalls[a, o, m, cell].round(5)))
     names = "series x ood_level model label domain train_images test_images recall"
     return pd.DataFrame(rows, columns=names.split())
+
+
+class _Block(NamedTuple):
+    """One amount, level and seed, with axes named as in `_Scorer`."""
+
+    rows: list[dict]  # of scores.csv
+    means: np.ndarray  # (m, v, k, 1 + resamples)
+    shares: np.ndarray  # (v, k, c): each cell's weight in a mean
+    recalls: np.ndarray  # (m, c): each cell's own
 
 
 class _Scorer:
@@ -102,8 +105,10 @@ class _Scorer:
         self.image_count = len(test)
         self.column_of_row = np.zeros(len(manifest.rows), np.int64)
         self.column_of_row[test] = np.arange(len(test))
-        self.image_weights = bootstrap.image_weights(manifest.units[test], manifest.cells[test])
+        self.image_weights = image_weights(manifest.units[test], manifest.cells[test])
         self.sizes = np.bincount(manifest.cells[test], minlength=np.prod(manifest.shape))
+        members = manifest.cells[test, None] == np.arange(len(self.sizes))
+        self.strata = Strata.of(manifest.units[test], members)
         ends = self.sizes.cumsum()
         self.spans = [slice(end - size, end) for end, size in zip(ends, self.sizes, strict=True)]
 
@@ -122,44 +127,55 @@ class _Scorer:
         self.scored = cache(lambda test: test.examples().scored())
         self.hits = lru_cache(maxsize=256)(self._hits)
 
-    def score(
-        self, amount: Amount, level: float, seed: int
-    ) -> tuple[list[dict], np.ndarray, np.ndarray, np.ndarray]:
-        """Rows of `scores.csv`, means (m, v, k, 1 + resamples), which (v, k) have any cell, and
-        each cell's own recall (m, c).
-        """
+    def score(self, amount: Amount, level: float, seed: int) -> _Block:
         hits, covered, failed = self._gather(amount, level, seed)
-        recalls = np.stack([hits[..., span].sum(axis=-1) for span in self.spans], axis=-1)
-        recalls = recalls / np.maximum(self.sizes, 1)
-
+        right = np.stack([hits[..., span].sum(axis=-1) for span in self.spans], axis=-1)
+        recalls = _blank(right / np.maximum(self.sizes, 1), ~covered | failed)
         # Models are compared only on cells that all of them can score.
         weights = _normalised(self.metric_cells & covered.all(axis=0), axis=2)
-        scores = _blank(np.einsum("khc,mhc->mkh", weights, recalls), ~weights.any(axis=2))
-        scores = _blank(scores, np.einsum("khc,mhc->mkh", weights, failed) > 0)
-        own = (slice(None), np.arange(len(self.held)), self.held)
-        scores[:, 0] = _blank(recalls[own], ~covered[own] | failed[own])
-        gaps = np.select(
-            [self.sizes[self.held] == 0, ~covered[own], failed.any(axis=2), ~covered[own].all(0)],
-            [NO_TEST_IMAGE, TOO_SMALL, FAILED, NO_RIVAL],
-            "",
-        )
-        rows = [
-            {"model": model, **amount.columns, "ood_level": level}
-            | dict(zip(("held_label", "held_domain"), self.manifest.cell_names(cell), strict=True))
-            | {
-                "seed": seed,
-                **dict(zip(METRICS[:3], scores[m, :3, h], strict=True)),
-                "gap": gaps[m, h],
-            }
-            for m, model in enumerate(self.plan.design.models)
-            for h, cell in enumerate(self.held)
-        ]
         counted = self.in_view[:, None] & weights.any(axis=2)
-        known = _blank(recalls, ~covered | failed)
-        if level:
-            known = _blank(known, ~self.metric_cells[0])
-        means = self._means(hits, weights, counted, failed)
-        return rows, means, np.asarray(counted.any(axis=2)), np.fmax.reduce(known, axis=1)
+        cell_weights = (_normalised(counted, axis=2)[..., None] * weights).astype(np.float32)
+
+        trial = {**amount.columns, "ood_level": level}
+        rows = self._rows(trial, seed, self._scores(recalls, weights), self._gaps(covered, failed))
+        # Above level 0, a cell's own recall is that of the trial that holds it out.
+        own = _blank(recalls, ~self.metric_cells[0]) if level else recalls
+        means = self._means(hits, cell_weights, failed)
+        return _Block(rows, means, cell_weights.sum(axis=2), np.fmax.reduce(own, axis=1))
+
+    def _scores(self, recalls: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """(m, k, h), blank where a cell that counts has no recall, or none counts."""
+        scores = np.einsum("khc,mhc->mkh", weights, np.nan_to_num(recalls))
+        lacking = np.einsum("khc,mhc->mkh", weights, np.isnan(recalls)) > 0
+        scores = _blank(scores, lacking | ~weights.any(axis=2))
+        # A model's recall of the held cell is given even where its rival has none.
+        scores[:, 0] = self._of_held(recalls)
+        return scores
+
+    def _gaps(self, covered: np.ndarray, failed: np.ndarray) -> np.ndarray:
+        """(m, h): why a trial is in no average, or blank."""
+        has_model = self._of_held(covered)
+        reasons = {
+            NO_TEST_IMAGE: self.sizes[self.held] == 0,
+            TOO_SMALL: ~has_model,
+            FAILED: failed.any(axis=2),
+            NO_RIVAL: ~has_model.all(axis=0),
+        }
+        return np.select(list(reasons.values()), list(reasons), "")
+
+    def _of_held(self, values: np.ndarray) -> np.ndarray:
+        """(m, h, c) to (m, h), where the scored cell is the held one."""
+        return values[:, np.arange(len(self.held)), self.held]
+
+    def _rows(self, trial: dict, seed: int, scores: np.ndarray, gaps: np.ndarray) -> list[dict]:
+        rows = []
+        for m, model in enumerate(self.plan.design.models):
+            for h, cell in enumerate(self.held):
+                label, domain = self.manifest.cell_names(cell)
+                place = {"model": model, **trial, "held_label": label, "held_domain": domain}
+                measured = dict(zip(METRICS[:3], scores[m, :3, h], strict=True))
+                rows.append(place | {"seed": seed, **measured, "gap": gaps[m, h]})
+        return rows
 
     def _gather(
         self, amount: Amount, level: float, seed: int
@@ -179,16 +195,13 @@ class _Scorer:
                     failed[m, h, cells] = True
         return hits, covered, failed
 
-    def _means(
-        self, hits: np.ndarray, weights: np.ndarray, counted: np.ndarray, failed: np.ndarray
-    ) -> np.ndarray:
-        cell_weights = (_normalised(counted, axis=2)[..., None] * weights).astype(np.float32)
-        flat = cell_weights.reshape(-1, *weights.shape[1:])
+    def _means(self, hits: np.ndarray, cell_weights: np.ndarray, failed: np.ndarray) -> np.ndarray:
+        flat = cell_weights.reshape(-1, *cell_weights.shape[2:])
         by_image = np.concatenate(
             [flat[:, :, cell] @ hits[..., span] for cell, span in enumerate(self.spans)], axis=-1
         )
         means = by_image.reshape(-1, self.image_count) @ self.image_weights.T
-        blank = (np.einsum("vkhc,mhc->mvk", cell_weights, failed) > 0) | ~counted.any(axis=2)
+        blank = (np.einsum("vkhc,mhc->mvk", cell_weights, failed) > 0) | ~cell_weights.any((2, 3))
         return _blank(means.reshape(*blank.shape, -1), blank[..., None])
 
     def _layout(self, test: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

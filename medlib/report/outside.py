@@ -2,8 +2,7 @@
 
 import pandas as pd
 
-from medlib.report import bootstrap
-from medlib.report.results import Table, with_interval
+from medlib.report.results import Table, seed_notes, with_interval
 from medlib.report.task_results import TaskResults
 
 # ResNet-18 at 28 px, from Yang et al., "MedMNIST v2".
@@ -37,13 +36,13 @@ def worth_of_leaks(results: TaskResults) -> Table:
     rows = []
     for task, pair in results.means.query("metric == 'accuracy'").groupby("task", sort=False):
         kept, dropped = pair.itertuples()
-        lead = (results.draws.loc[kept.Index] - results.draws.loc[dropped.Index]).to_numpy()
         rows.append(
             {
                 "dataset": task,
                 "leaks kept": with_interval(kept.score, kept.low, kept.high),
                 "leaks dropped": with_interval(dropped.score, dropped.low, dropped.high),
-                "difference": with_interval(*bootstrap.estimate(lead)),
+                "difference": with_interval(*results.resampled.lead(kept.Index, dropped.Index)),
             }
         )
-    return Table(pd.DataFrame(rows), "Accuracy (%) on the same test images, with 95% intervals.")
+    caption = "Accuracy (%) on the same test images, with 95% intervals."
+    return Table(pd.DataFrame(rows), caption + seed_notes(results.seeds)[1])

@@ -91,8 +91,9 @@ def target(results: GridResults) -> Table | None:
         ),
     ]
     frame = pd.DataFrame(rows, columns=["target", "measured", "met"])
-    frame["met"] = np.where(frame.met, "yes", "no")
-    return Table(frame, f"The corrected model against the pooled one. {results.title}.")
+    frame["met"] = np.where(frame.met, "yes" if results.seeds > 1 else "by these models", "no")
+    caption = "The corrected model against the pooled one, with 95% intervals."
+    return Table(frame, f"{caption}{seed_notes(results.seeds)[1]} {results.title}.")
 
 
 def remaining_gap(results: GridResults) -> Table | None:
@@ -117,9 +118,8 @@ def remaining_gap(results: GridResults) -> Table | None:
                 else "no clear gap",
             }
         )
-    return Table(
-        pd.DataFrame(rows), "The multi-domain model's lead in points, with paired 95% intervals."
-    )
+    caption = "The multi-domain model's lead in points, with paired 95% intervals."
+    return Table(pd.DataFrame(rows), caption + seed_notes(results.seeds)[1])
 
 
 def _overall(table: pd.DataFrame, level: float) -> pd.DataFrame:

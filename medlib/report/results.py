@@ -9,9 +9,14 @@ import numpy as np
 import pandas as pd
 
 from medlib.errors import RunError, listing
+from medlib.ledger import note_saved
 from medlib.report.tables import write_csv, write_latex
 
 CONSEQUENCE = "What needs them is blank, but a rate that diverged only loses to the other rates."
+ONE_SEED = (
+    "With one seed they describe these trained models, and cover the choice of test images only: "
+    "another training could rank them otherwise."
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Table:
         """Write `name.csv` and `name.tex`."""
         write_csv(self.frame, folder / f"{name}.csv")
         write_latex(self.frame, folder / f"{name}.tex")
+        note_saved(folder, f"{name}.csv", f"{name}.tex")
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Notes:
 
     def save(self, folder: Path, name: str) -> None:
         (folder / f"{name}.txt").write_text(f"{self}\n", encoding="utf-8")
+        note_saved(folder, f"{name}.txt")
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,10 @@ class Results:
     @property
     def failures(self) -> pd.DataFrame:
         return self.runs.loc[self.runs.error != "", ["description", "learning_rate", "error"]]
+
+    @property
+    def seeds(self) -> int:
+        raise NotImplementedError
 
     def raise_failures(self) -> None:
         if failures := [f"{row.description}: {row.error}" for row in self.failures.itertuples()]:
@@ -92,7 +103,7 @@ def with_spread(mean: float, sd: float) -> str:
 
 
 def with_interval(mean: float, low: float, high: float) -> str:
-    """In percent. Ends that meet mean that no image differed, not that none could."""
+    """In percent."""
     ends = f" ({100 * low:z.1f} to {100 * high:z.1f})" if high - low > 1e-5 else ""
     return "" if np.isnan(mean) else f"{100 * mean:z.1f}{ends}".replace("-", "−")
 
@@ -101,4 +112,4 @@ def seed_notes(seeds: int) -> tuple[str, str]:
     """How a caption goes on after naming a score, and after naming its intervals."""
     if seeds > 1:
         return f", as mean ± standard deviation over {seeds} seeds.", ""
-    return ".", " With one seed, they cover the choice of test images only."
+    return ".", f" {ONE_SEED}"

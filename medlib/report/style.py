@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from medlib.data.grid import CORRECTED, MATCHED, POOLED, SPECIALIZED, UPSAMPLED
+from medlib.ledger import note_saved
 
 # Okabe and Ito's colour-blind-safe palette, in the paper's order of red, blue and green.
 MODEL_STYLES: dict[str, dict[str, Any]] = {
@@ -58,6 +59,7 @@ class Plot:
         (folder / f"{name}.png").write_bytes(self.png())
         with matplotlib.rc_context(STYLE):
             self.figure.savefig(folder / f"{name}.pdf")
+        note_saved(folder, f"{name}.png", f"{name}.pdf")
 
     def _repr_mimebundle_(self, **options: object) -> tuple[dict, dict]:
         return (

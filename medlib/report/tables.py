@@ -11,7 +11,7 @@ from pandas.api.types import is_numeric_dtype
 from medlib.spec import Run
 from medlib.store import Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def run_table(

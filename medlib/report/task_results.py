@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 import pandas as pd
 
 from medlib import metrics
 from medlib.data.tasks import Entry, Task
-from medlib.report import bootstrap
+from medlib.report.intervals import SIZES, Draws, image_weights
 from medlib.report.results import Results, Table, seed_notes, with_interval, with_spread
+from medlib.report.scorer import Scorer
 from medlib.spec import Run
 from medlib.store import Record, Store, best_on_validation
 
@@ -41,8 +42,8 @@ class Outcome:
 class TaskResults(Results):
     """`means` and `recalls` average over seeds, with 95% intervals from `low` to `high`.
 
-    Row i of `means` is the entry of `outcomes[i]`, which is empty if a seed failed, and row i of
-    `draws` is its score under each bootstrap weighting. `columns` name an entry, and `kinds` say
+    Row i of `means` is the entry of `outcomes[i]`, which is empty if a seed failed. `draws` has
+    each row of `scores` under each bootstrap weighting. `columns` name an entry, and `kinds` say
     what images each task has. A recording has no `entries` and no `outcomes`.
     """
 
@@ -64,18 +65,39 @@ class TaskResults(Results):
             return others
         return axes or ["method"]
 
+    @property
+    def seeds(self) -> int:
+        return int(self.means.seeds.iloc[0])
+
+    @cached_property
+    def resampled(self) -> Draws:
+        """Each row of `means`. Tables of format 1 mixed the seeds into one, and kept no sizes."""
+        values = self.draws.filter(regex="^draw_").to_numpy(float)
+        values = values.reshape(len(self.means), -1, values.shape[-1])
+        sizes = self.draws.reindex(columns=list(SIZES), fill_value=0).to_numpy(float)
+        return Draws(values, sizes[:: values.shape[1]])
+
     def leads(
-        self, within: Sequence[str], reference: Callable[[pd.DataFrame], int] = lambda g: g.index[0]
+        self,
+        within: Sequence[str],
+        reference: Callable[[pd.DataFrame], int] = lambda group: group.index[0],
+        chosen: bool = False,
     ) -> pd.DataFrame:
-        """`means` with each row's lead over its group's `reference`, by default its first row."""
-        against = pd.Series(0, self.means.index)
-        for _, group in self.means.groupby(list(within), sort=False):
-            against[group.index] = reference(group)
-        draws = self.draws.to_numpy(float)
-        leads = draws - draws[against]
-        leads[against == against.index] = np.nan
-        low, high = bootstrap.interval(leads)
-        return self.means.assign(lead=leads[:, 0], lead_low=low, lead_high=high, reference=against)
+        """`means` with each row's lead over its group's `reference`, by default its first row.
+
+        A group's intervals all hold at once. They are wider if the reference was `chosen` for its
+        scores, since it may owe those to the luck of its seeds.
+        """
+        table = self.means.assign(lead=np.nan, lead_low=np.nan, lead_high=np.nan, reference=0)
+        general = table.backbone.str.partition(" + ")[0]
+        keys = [general if name == "backbone" else table[name] for name in within]
+        for _, group in table.groupby(keys, sort=False):
+            table.loc[group.index, "reference"] = against = reference(group)
+            if others := [row for row in group.index if row != against]:
+                questions = 2 * len(others) - 1 if chosen else len(others)
+                leads = self.resampled.leads(others, [against] * len(others), questions)
+                table.loc[others, ["lead", "lead_low", "lead_high"]] = np.column_stack(leads)
+        return table
 
     def best(self) -> Outcome | None:
         """The entry with the best mean on validation, the smaller in a tie, and its best seed."""
@@ -118,45 +140,53 @@ def summarise(
     runs: pd.DataFrame,
 ) -> TaskResults:
     """A seed with no finished run has a blank score, and so has its entry."""
-    seed_weights = bootstrap.seed_weights(len(entries[0].runs))
 
     @lru_cache(maxsize=1)
-    def image_weights(task: Task) -> tuple[np.ndarray, np.ndarray]:
+    def weights_of(task: Task) -> tuple[np.ndarray, np.ndarray]:
         rows = np.unique(np.concatenate([entry.scored for entry in entries if entry.task is task]))
-        return rows, bootstrap.image_weights(task.manifest.units[rows], np.zeros_like(rows))
+        return rows, image_weights(task.manifest.units[rows])
 
     scores, means, recalls, outcomes, draws = [], [], [], [], []
     for entry in entries:
         task, named = entry.task, {"task": entry.task.name, **entry.columns}
-        rows, weights = image_weights(task)
-        weights = weights[:, rows.searchsorted(entry.scored)]
-        # (weightings, seeds, the task's metric and then each class's recall)
-        values = np.full((*seed_weights.shape, 1 + len(task.manifest.classes)), np.nan)
-        finished, by_seed = [], []
-        for s, (seed, candidates) in enumerate(entry.runs.items()):
-            by_seed.append(named | {"seed": seed, "metric": task.metric})
-            if run := best_on_validation(candidates, records):
-                finished.append(outcome := Outcome(entry, run, records[run.key], store))
-                scored = outcome.logits, outcome.targets
-                values[:, s, 0] = metrics.METRICS[task.metric](*scored, weights)
-                values[:, s, 1:] = metrics.recalls(*scored, weights)
-                by_seed[-1] |= _facts(outcome, *scored)
-        mixed = np.einsum("bs,bsk->kb", seed_weights, values)
-        low, high = bootstrap.interval(mixed)
-        table = pd.DataFrame(by_seed).reindex(columns=[*named, "seed", "metric", *FACTS])
-        scores.append(table)
-        means.append(named | _mean(table) | {"low": low[0], "high": high[0]})
-        recalls += [
-            named | {"label": label, "recall": mixed[k, 0], "low": low[k], "high": high[k]}
-            for k, label in enumerate(task.manifest.classes, 1)
+        runs_by_seed = (best_on_validation(runs, records) for runs in entry.runs.values())
+        found = [
+            Outcome(entry, run, records[run.key], store) if run else None for run in runs_by_seed
         ]
-        outcomes.append(finished if len(finished) == len(entry.runs) else [])
-        draws.append(mixed[0])
+        logits = [outcome.logits if outcome else None for outcome in found]
+        rows, weights = weights_of(task)
+        test = Scorer(
+            task.manifest.targets[entry.scored],
+            task.manifest.units[entry.scored],
+            len(task.manifest.classes),
+            weights[:, rows.searchsorted(entry.scored)],
+        )
+        table = pd.DataFrame(
+            named | {"seed": seed, "metric": task.metric} | (_facts(outcome) if outcome else {})
+            for seed, outcome in zip(entry.runs, found, strict=True)
+        ).reindex(columns=[*named, "seed", "metric", *FACTS])
+        draws.append(test.score(task.metric, logits))
+        _, low, high = draws[-1].estimate()
+        scores.append(table)
+        means.append(named | _mean(table) | {"low": low, "high": high})
+        recalls += [
+            named | {"label": label, "recall": recall, "low": low, "high": high}
+            for label, recall, low, high in zip(
+                task.manifest.classes, *test.recalls(logits).estimate(), strict=True
+            )
+        ]
+        outcomes.append([outcome for outcome in found if outcome] if all(found) else [])
     tables = pd.concat(scores, ignore_index=True), pd.DataFrame(means), pd.DataFrame(recalls)
-    resampled = pd.DataFrame(np.round(draws, 5)).add_prefix("draw_")
+    resampled = draws_table(Draws.stack(draws))
     kinds = {entry.task.name: _kind(entry.task) for entry in entries}
     columns, gates = list(entries[0].columns), _gates(outcomes)
     return TaskResults(title, runs, *tables, resampled, gates, columns, kinds, entries, outcomes)
+
+
+def draws_table(draws: Draws) -> pd.DataFrame:
+    _, seeds, weightings = draws.values.shape
+    values = pd.DataFrame(draws.values.reshape(-1, weightings).round(5)).add_prefix("draw_")
+    return values.join(pd.DataFrame(draws.sizes.repeat(seeds, axis=0), columns=list(SIZES)))
 
 
 def _gates(outcomes: Sequence[Sequence[Outcome]]) -> pd.DataFrame:
@@ -174,7 +204,7 @@ def _gates(outcomes: Sequence[Sequence[Outcome]]) -> pd.DataFrame:
 
 
 def _kind(task: Task) -> str:
-    if task.manifest.modality == "X-ray" or task.metric == "auroc":
+    if task.manifest.modality == "X-ray":
         return "X-ray"
     return "colour" if np.load(task.manifest.pixels, mmap_mode="r").shape[-1] == 3 else "grey"
 
@@ -195,7 +225,8 @@ FACTS = (
 )
 
 
-def _facts(outcome: Outcome, logits: np.ndarray, targets: np.ndarray) -> dict:
+def _facts(outcome: Outcome) -> dict:
+    logits, targets = outcome.logits, outcome.targets
     record, sizes = outcome.record, outcome.record.sizes
     values = (
         metrics.score(outcome.entry.task.metric, logits, targets),

@@ -78,13 +78,16 @@ class AdaptationStudy(TaskStudy[Checked]):
     def design_settings(self) -> object:
         """Only the methods that a study names, so that a new one outdates no recording."""
         named = getattr(self.parameters, "methods", ["vpt-deep"])
-        methods = {name: (METHODS[name].rates, METHODS[name].defaults()) for name in named}
+        methods = {
+            name: (METHODS[name].rates, METHODS[name].defaults(), METHODS[name].version)
+            for name in named
+        }
         return methods, CACHED_VIEWS, settings(Augmentation())
 
     def entry(
         self,
         task: Task,
-        rows: Selection,
+        rows: dict[int, Selection],
         method: str,
         backbones: Sequence[str],
         scored: np.ndarray | None = None,
@@ -108,7 +111,7 @@ class AdaptationStudy(TaskStudy[Checked]):
         rates = chosen.learning_rates or sorted(facts.rates[: None if chosen.search_rates else 1])
         runs = {
             seed: tuple(
-                Run(rows, model, replace(recipe, learning_rate=rate), seed) for rate in rates
+                Run(rows[seed], model, replace(recipe, learning_rate=rate), seed) for rate in rates
             )
             for seed in chosen.seeds
         }
@@ -117,7 +120,9 @@ class AdaptationStudy(TaskStudy[Checked]):
             task,
             columns,
             runs,
-            task.manifest.scored(rows.test.indices() if scored is None else scored),
+            task.manifest.scored(
+                rows[chosen.seeds[0]].test.indices() if scored is None else scored
+            ),
         )
 
     def plan_notes(self) -> list[str]:

@@ -41,13 +41,13 @@ class BeyondChecks(TaskStudy[ChecksParameters]):
         recipes = [self.recipe_for(task.manifest, learning_rate=rate) for rate in rates]
         for leaks in "keep", "drop":
             version = replace(task, manifest=handle_leaks(task.manifest, leaks == "drop"))
-            rows = self.selection(version)
+            rows = self.selections(version)
             self.require_classes(version, rows)
             runs = {
-                s: tuple(Run(rows, model, recipe, s) for recipe in recipes) for s in chosen.seeds
+                s: tuple(Run(rows[s], model, recipe, s) for recipe in recipes) for s in chosen.seeds
             }
             columns: dict = {"backbone": model.backbones[0].name, "method": STOCK, "leaks": leaks}
-            scored = version.manifest.scored(rows.test.indices())
+            scored = version.manifest.scored(rows[chosen.seeds[0]].test.indices())
             for metric in "accuracy", "auroc":
                 entries.append(Entry(replace(version, metric=metric), columns, runs, scored))
         return entries

@@ -54,7 +54,10 @@ class BeyondFoundation(GridStudy[FoundationParameters]):
         ]
 
     def design_settings(self) -> object:
-        methods = [(METHODS[m].rates[0], METHODS[m].defaults()) for m in self.parameters.methods]
+        methods = [
+            (METHODS[m].rates[0], METHODS[m].defaults(), METHODS[m].version)
+            for m in self.parameters.methods
+        ]
         return super().design_settings(), methods
 
     def plan_notes(self) -> list[str]:

@@ -20,12 +20,14 @@ from medlib.data.grid import (
     sampled_amounts,
     spread_cells,
 )
-from medlib.data.manifest import Manifest
+from medlib.data.manifest import SPLITS, Manifest
 from medlib.data.pixels import PixelCache
+from medlib.data.selection import rows_in_any
 from medlib.data.sources import Source, open_dataset
 from medlib.data.table import Columns
 from medlib.errors import InputError, RunError, listing, plural, suggest
 from medlib.models.backbones import find_backbone
+from medlib.out import save_model_in
 from medlib.report.answer import finalists
 from medlib.report.grid_results import GridResults, summarise
 from medlib.report.grid_scores import score_grid
@@ -245,14 +247,21 @@ class GridStudy(Study[Checked, GridResults]):
             )
         return notes
 
+    def _used(self, manifest: Manifest) -> np.ndarray:
+        selections = (run.selection for run in self.runs.values())
+        quotas = (getattr(selection, split) for selection in selections for split in SPLITS)
+        return np.isin(manifest.rows.index, rows_in_any(quotas))
+
     def step_bytes(self, run: Run) -> float:
         return resnet_step_bytes(run)
 
     def design_settings(self) -> object:
-        return {
+        changes = {
             name: {k: settings(value) for k, value in contender.changes.items()}
             for name, contender in self.contenders().items()
         }
+        scales = self.scaled_cell_counts, self.scaled_percent_counts
+        return changes, scales, SCALED_PERCENTS, MOST_SCALED_IMAGES, LARGEST_WHOLE_GRID
 
     def _results(self, records: dict[str, Record], runs: pd.DataFrame) -> GridResults:
         scores = score_grid(self.plan, self.store, records)
@@ -264,7 +273,10 @@ class GridStudy(Study[Checked, GridResults]):
             raise InputError(f"save_model needs {POOLED!r} among models and 0 among ood_levels.")
         if not (run := best_on_validation(by_seed[0][0], self._records())):
             raise RunError("The pooled model has not been trained. Call run() first.")
-        export_models({Path(folder).absolute(): run}, self.store, self.devices)
+        save_model_in(
+            Path(folder).absolute(),
+            lambda draft: export_models({draft: run}, self.store, self.devices),
+        )
         return Path(folder)
 
     def _cell_number(self, label: str, domain: str) -> int:

@@ -40,7 +40,7 @@ class MedVTABTables(AdaptationStudy[TablesParameters]):
     )
 
     def make_entries(self, task: Task) -> list[Entry]:
-        chosen, rows = self.parameters, self.selection(task)
+        chosen, rows = self.parameters, self.selections(task)
         return [
             self.entry(task, rows, method, chosen.experts(method, backbone))
             for backbone in chosen.backbone
@@ -67,7 +67,7 @@ class GMoE(AdaptationStudy[GMoEParameters]):
     )
 
     def make_entries(self, task: Task) -> list[Entry]:
-        chosen, rows = self.parameters, self.selection(task)
+        chosen, rows = self.parameters, self.selections(task)
         lines = []
         for method in chosen.methods:
             lines.append((method, chosen.experts(method, chosen.backbone)))
@@ -92,7 +92,7 @@ class PromptScaling(AdaptationStudy[ScalingParameters]):
     presets = task_presets({"prompt_lengths": PROMPT_LENGTHS}, laptop=LAPTOP_AT_ONE_RATE)
 
     def make_entries(self, task: Task) -> list[Entry]:
-        chosen, rows = self.parameters, self.selection(task)
+        chosen, rows = self.parameters, self.selections(task)
         lengths = chosen.prompt_lengths
         medical = chosen.medical_prompt_lengths or [n for n in lengths if n in (5, 80)] or lengths
         lines = [(chosen.backbone, length) for length in sorted({*lengths, *medical})]

@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from medlib.data.audit import Audit
 from medlib.data.cohort import Cohort
@@ -85,7 +86,8 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
                 )
             )
             # A patient with no training image has not been seen.
-            test = test[np.isin(task.manifest.units[test], task.manifest.units[train])]
+            of_patient = task.manifest.rows.group
+            test = test[of_patient[test].isin(of_patient[train])]
             # One training is scored on every group, so Table 8's columns share it.
             groups = {0: test} | {
                 n: cohort.unseen(n, unseen_share) for n in unseen if patients + n <= cohort.size
@@ -95,7 +97,13 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
             rows = task.selection(train, validation, np.unique(np.concatenate([*groups.values()])))
             entries += [
                 self.entry(
-                    *(task, rows, "vpt-deep", [chosen.backbone], scored),
+                    *(
+                        task,
+                        dict.fromkeys(chosen.seeds, rows),
+                        "vpt-deep",
+                        [chosen.backbone],
+                        scored,
+                    ),
                     prompt_length=length,
                     images=images,
                     seen_patients=patients,
@@ -105,6 +113,12 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
                 for count, scored in groups.items()
             ]
         return entries
+
+    def split_table(self, manifest: Manifest, used: np.ndarray) -> pd.DataFrame:
+        """As when every patient is seen. A training tests on all images of the unseen ones."""
+        roles = self._cohort(manifest).rows.role.reindex(manifest.rows.index)
+        rows = manifest.rows.assign(split=roles.fillna("a copy, or of no patient in the study"))
+        return super().split_table(manifest.with_rows(rows), used)
 
     def plan_notes(self) -> list[str]:
         short = {
@@ -117,8 +131,8 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
         return super().plan_notes() + [note] * bool(short)
 
     def _cohort(self, manifest: Manifest) -> Cohort:
-        patients = manifest.rows.drop_duplicates("twin").patient
-        known = patients[patients != ""].nunique()
+        groups = manifest.rows.drop_duplicates("twin").group
+        known = groups[groups > 0].nunique()
         size = self.parameters.patients or min(known, PAPER_PATIENTS)
         if not FEWEST_PATIENTS <= size <= known:
             raise InputError(

@@ -10,12 +10,13 @@ from typing import Any, Self, TypeVar
 
 import pandas as pd
 
+import medlib
 from medlib.errors import InputError, listing, plural, suggest
+from medlib.ledger import ABOUT
 from medlib.report import tables
 from medlib.report.results import Notes, Results
 
 FOLDER = Path(str(files("medlib.recorded")))
-ABOUT = "study.json"
 Found = TypeVar("Found", bound=Results)
 
 
@@ -78,9 +79,11 @@ class Recording:
         values = dict(self.about["results"])
         for name, text_columns in self.about["tables"].items():
             values[name] = tables.read_csv(self.folder / f"{name}.csv", text_columns)
+        values["runs"] = values["runs"].assign(trained=False)
         return kind(**{f.name: values[f.name] for f in fields(kind) if f.name in values})
 
-    def banner(self, runs: pd.DataFrame) -> Notes:
+    def banner(self, runs: pd.DataFrame, fingerprint: str) -> Notes:
+        """`fingerprint` is that of the same study today."""
         datasets = [declarations()["datasets"][key] for key in self.parameters["data"]]
         backbones = sorted({name for names in runs.backbone for name in names.split(" + ")})
         known = declarations()["backbones"]
@@ -92,4 +95,10 @@ class Recording:
             f"{listing(list(runs.precision.dropna().unique()))}, "
             f"{runs.seconds.sum() / 60:,.0f} minutes of worker time.",
         ]
-        return Notes(f"A recorded run, finished on {runs.finished.max()[:10]}.", notes)
+        if fingerprint != self.about["fingerprint"]:
+            notes.append(
+                f"This is medlib {medlib.__version__}, which splits, trains or computes intervals "
+                "otherwise, so a rerun will not repeat these figures."
+            )
+        made = f"made by medlib {self.about['medlib']} and finished on {runs.finished.max()[:10]}"
+        return Notes(f"A recorded run, {made}.", notes)

@@ -1,30 +1,36 @@
 """What every study does: check its parameters, cost its runs, train the missing ones."""
 
+import contextlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import numpy as np
 import pandas as pd
 
 import medlib
 from medlib.data.audit import Audit
 from medlib.data.manifest import Manifest
-from medlib.data.splits import settle_splits
-from medlib.errors import DIVERGED, InputError, RunError, listing
+from medlib.data.splits import TEST_FRACTION, VALIDATION_FRACTION, settle_splits, split_table
+from medlib.errors import DIVERGED, InputError, RunError, listing, notify
+from medlib.files import checksum
+from medlib.ledger import ABOUT, MODEL_FILES, PLAN
+from medlib.out import Out
 from medlib.report import tables
 from medlib.report.results import Results
-from medlib.spec import NUMERICS_VERSION, Recipe, Run, digest_of, settings
+from medlib.spec import Recipe, Run, digest_of, settings, versions
 from medlib.store import Record, Store
 from medlib.studies.parameters import Parameters
-from medlib.studies.recordings import ABOUT, Recording
+from medlib.studies.recordings import Recording
 from medlib.sweep.devices import worker_devices
 from medlib.sweep.estimate import Cost, estimate_seconds
 from medlib.sweep.local import Outcome, run_missing
 
+SPLITS_FILE, PLANNED_SPLITS = "splits.csv", "planned_splits.csv"
 WHERE_AND_HOW = {"data", "out", "store", "device", "workers", "slurm", "dry_run", "recorded"}
 Checked = TypeVar("Checked", bound=Parameters)
 Found = TypeVar("Found", bound=Results)
@@ -70,11 +76,7 @@ class Study(ABC, Generic[Checked, Found]):
         )
         self.store = Store(chosen.store)
         self.audits: list[Audit] = []
-        if self.recording and self.recording.about["fingerprint"] != self.fingerprint():
-            raise InputError(
-                f"recorded: the tables of {self.recording.name} were made with other settings, or "
-                f"another numerics version. {self.recording.advice}"
-            )
+        self.output = Out(chosen.out)
 
     @classmethod
     def declared(cls, recording: Recording) -> Self:
@@ -85,9 +87,8 @@ class Study(ABC, Generic[Checked, Found]):
         """Changes with anything but the data that would change the results."""
         given = self.parameters.model_dump(mode="json", exclude=WHERE_AND_HOW)
         chosen = {name: value for name, value in given.items() if value not in (None, {})}
-        return digest_of(
-            NUMERICS_VERSION, chosen, settings(self.base_recipe), self.design_settings()
-        )
+        recipe, fractions = settings(self.base_recipe), (VALIDATION_FRACTION, TEST_FRACTION)
+        return digest_of(versions(), chosen, recipe, fractions, self.design_settings())
 
     def design_settings(self) -> object:
         """What decides a study's runs beside its parameters and its recipe, as JSON data."""
@@ -138,8 +139,15 @@ class Study(ABC, Generic[Checked, Found]):
     @abstractmethod
     def _results(self, records: dict[str, Record], runs: pd.DataFrame) -> Found: ...
 
-    def _finish(self, results: Found) -> None:
-        """Whatever else a study leaves in `out`."""
+    def _finish(self, results: Found, folder: Path) -> None:
+        """Write whatever else a study leaves in `out`."""
+
+    def _finish_names(self) -> list[str]:
+        """The files that `_finish` may write."""
+        return []
+
+    def split_table(self, manifest: Manifest, used: np.ndarray) -> pd.DataFrame:
+        return split_table(manifest, used)
 
     @cached_property
     def devices(self) -> list[str]:
@@ -152,26 +160,31 @@ class Study(ABC, Generic[Checked, Found]):
     def _most_bytes(self) -> float:
         return max(map(self.step_bytes, {run.model: run for run in self.runs.values()}.values()))
 
-    @cached_property
+    @property
     def out(self) -> Path:
-        try:
+        with contextlib.suppress(OSError):
             self.parameters.out.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"out: cannot make {self.parameters.out} ({error.strerror})."
-            ) from None
         return self.parameters.out
 
+    def file_names(self) -> list[str]:
+        """All that `run` may write to `out`."""
+        names = [f.name for f in fields(self.results_type) if f.type is pd.DataFrame]
+        return [
+            *(f"{name}.csv" for name in (*names, "splits", "summary")),
+            *(PLAN, ABOUT, "summary.tex", *self._finish_names()),
+        ]
+
     def cost(self, stored_too: bool = False) -> Cost:
-        """What `run` has left to do, timed on this machine. Lists the trainings in `plan.csv`."""
+        """What `run` has left to do, timed on this machine. Writes `plan.csv` and `splits.csv`."""
         if self.recording:
             raise InputError("recorded is set, so there is nothing to train or to cost.")
         records = {} if stored_too else self._records()
         missing = [run for key, run in self.runs.items() if key not in records]
-        plan = tables.run_table(self.runs, self.descriptions, {}).assign(
-            stored=[key in records for key in self.runs]
-        )
-        tables.write_csv(plan.drop(columns=["trained", "error", "seconds"]), self.out / "plan.csv")
+        with self.output as out:
+            out.reserve([PLAN, SPLITS_FILE])
+            self._write_plan(records)
+            if out.had_results:
+                self._spare_earlier_splits()
         return Cost(
             len(self.runs),
             len(records),
@@ -187,26 +200,73 @@ class Study(ABC, Generic[Checked, Found]):
         If a training fails, the scores and averages that need it are blank in those tables, and
         `RunError` follows unless failures are allowed.
         """
-        if self.recording:
-            results = self.recording.results(self.results_type)
-            self._write(results, self.recording.about)
-            return results
         if self.parameters.dry_run:
             raise InputError("dry_run is set, so nothing is trained. Call cost() for the plan.")
-        out, outcome = self.out, self._train()
-        records = self._records()
-        runs = tables.run_table(
-            self.runs, self.descriptions, records, outcome.trained, outcome.failures
-        )
+        with self.output as out:
+            out.reserve(self.file_names())
+            if self.recording:
+                results = self.recording.results(self.results_type)
+                self._write(results, self.recording.about)
+                out.replace_results(finished=True)
+                return results
+            self._refuse_to_remove_inputs()
+            self._write_plan(self._records())
+            outcome = self._train()
+            records = self._records()
+            runs = tables.run_table(
+                self.runs, self.descriptions, records, outcome.trained, outcome.failures
+            )
+            if records:
+                results = self._results(self._usable(records, outcome.failures), runs)
+                self._write(results, self._about(results))
+                self._finish(results, out.draft)
+            else:
+                tables.write_csv(runs, out.draft / "runs.csv")
+            out.replace_results(finished=bool(records) and (allow_failures or not outcome.failures))
         if not records:
-            tables.write_csv(runs, out / "runs.csv")
             raise RunError(f"Every training failed: {listing(list(runs.error.unique()), 3, ' ')}")
-        results = self._results(self._usable(records, outcome.failures), runs)
-        self._write(results, self._about(results))
-        self._finish(results)
         if not allow_failures:
             results.raise_failures()
         return results
+
+    def _refuse_to_remove_inputs(self) -> None:
+        """An earlier model may be the backbone, as long as a new one takes its place."""
+        data = getattr(self.parameters, "data", None)
+        inputs = [path for path in (data if isinstance(data, list) else [data]) if path]
+        if not self.kept_weights:
+            names = (value for key, value in self.parameters if key.endswith("backbone"))
+            folders = (
+                n for value in names for n in (value if isinstance(value, list) else [value])
+            )
+            inputs += [Path(folder).expanduser() / MODEL_FILES[0] for folder in folders]
+        for path in filter(self.output.would_remove, inputs):
+            raise InputError(
+                f"out: {path} is an input of this study, and among the results that it would "
+                "replace. Choose another out."
+            )
+
+    def _write_plan(self, records: dict[str, Record]) -> None:
+        plan = tables.run_table(self.runs, self.descriptions, {})
+        plan = plan.drop(columns=["trained", "error", "seconds"])
+        draft = self.output.draft
+        tables.write_csv(plan.assign(stored=[key in records for key in self.runs]), draft / PLAN)
+        parts = {m.name: self.split_table(m, self._used(m)) for m in self.manifests}
+        splits = pd.concat(parts, names=["dataset"]).reset_index("dataset")
+        columns = [*splits.columns[1:], *(["dataset"] if len(parts) > 1 else [])]
+        tables.write_csv(splits[columns], draft / SPLITS_FILE)
+        (draft / PLANNED_SPLITS).unlink(missing_ok=True)
+
+    def _spare_earlier_splits(self) -> None:
+        """They say what the model in `out` was trained on, which a dry run does not change."""
+        ours, earlier = self.output.draft / SPLITS_FILE, self.out / SPLITS_FILE
+        if not earlier.exists() or checksum(earlier) != checksum(ours):
+            ours.rename(ours.with_name(PLANNED_SPLITS))
+            if self.parameters.dry_run:
+                notify(f"out has earlier results, so this plan's splits are in {PLANNED_SPLITS}.")
+
+    @abstractmethod
+    def _used(self, manifest: Manifest) -> np.ndarray:
+        """Whether any training reads each of its rows."""
 
     def _train(self) -> Outcome:
         chosen, runs = self.parameters, self.runs.values()
@@ -219,10 +279,11 @@ class Study(ABC, Generic[Checked, Found]):
         return run_on_slurm(runs, self.store, cluster, self.kept_weights)
 
     def _write(self, results: Results, about: dict[str, Any]) -> None:
+        draft = self.output.draft
         for name, table in results.tables().items():
-            tables.write_csv(table, self.out / f"{name}.csv")
-        results.summary().save(self.out, "summary")
-        (self.out / ABOUT).write_text(json.dumps(about, indent=2), encoding="utf-8")
+            tables.write_csv(table, draft / f"{name}.csv")
+        results.summary().save(draft, "summary")
+        (draft / ABOUT).write_text(json.dumps(about, indent=2), encoding="utf-8")
 
     def dataset_facts(self) -> dict[str, dict[str, Any]]:
         if self.recording:

@@ -32,6 +32,7 @@ class TaskStudy(Study[Checked, TaskResults]):
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
         self._folder_notes: list[str] = []
+        self._was_given_a_collection = False
 
     @abstractmethod
     def make_entries(self, task: Task) -> list[Entry]: ...
@@ -54,6 +55,9 @@ class TaskStudy(Study[Checked, TaskResults]):
             raise InputError(f"data: {self.name} takes one dataset.")
         if len(set(names)) < len(names):
             raise InputError(f"data: two of these datasets have one name: {listing(names)}.")
+        if self._was_given_a_collection:
+            absent = [name for name in catalogue.datasets() if name not in names]
+            self._folder_notes += [f"Absent, so not run: {listing(absent, 30)}."] if absent else []
         return [Task(m.name, m, self.metric(m)) for m in manifests]
 
     def _read(self, path: Path | None) -> list[Manifest]:
@@ -82,15 +86,14 @@ class TaskStudy(Study[Checked, TaskResults]):
                 unusable.append(f"{place.name} is there but cannot be used. {reason}")
         if not manifests:
             raise InputError("\n".join(unusable))
-        absent = [name for name in catalogue.datasets() if name not in {m.name for m in manifests}]
-        self._folder_notes += unusable + [
-            f"{what}: {listing(names, 30)}."
-            for what, names in {
-                "Absent, so not run": absent,
-                "Not a published dataset that medlib knows, so run only if named in data": others,
-            }.items()
-            if names
-        ]
+        # One dataset may lie in a folder of its own, as its archive left it.
+        self._was_given_a_collection |= len(known) > 1
+        self._folder_notes += unusable
+        if others:
+            self._folder_notes.append(
+                "Not a published dataset that medlib knows, so run only if named in data: "
+                f"{listing(others, 30)}."
+            )
         return manifests
 
     @property
@@ -114,11 +117,14 @@ class TaskStudy(Study[Checked, TaskResults]):
             for run in runs
         }
 
-    def selection(self, task: Task) -> Selection:
-        return task.scaled({s: getattr(self.parameters, f"max_{s}_images") for s in SPLITS})
+    def selections(self, task: Task) -> dict[int, Selection]:
+        """By seed."""
+        most = {split: getattr(self.parameters, f"max_{split}_images") for split in SPLITS}
+        return {seed: task.scaled(most, seed) for seed in self.parameters.seeds}
 
     @staticmethod
-    def require_classes(task: Task, rows: Selection) -> None:
+    def require_classes(task: Task, by_seed: dict[int, Selection]) -> None:
+        rows = next(iter(by_seed.values()))
         for use, split in ("train", rows.train), ("test", rows.test):
             if len(np.unique(split.examples().targets, axis=0)) < 2:
                 raise InputError(
@@ -134,6 +140,15 @@ class TaskStudy(Study[Checked, TaskResults]):
             f"{plural(len(chosen.seeds), 'seed')}, {plural(chosen.epochs, 'epoch')}, "
             f"{chosen.image_size} px"
         )
+
+    def _used(self, manifest: Manifest) -> np.ndarray:
+        used = np.zeros(len(manifest.rows), bool)
+        for entry in (entry for entry in self.entries if entry.task.name == manifest.name):
+            positions = manifest.rows.position
+            for run, *_ in entry.runs.values():
+                for split in SPLITS:
+                    used |= positions.isin(getattr(run.selection, split).examples().positions)
+        return used
 
     def _results(self, records: dict[str, Record], runs: pd.DataFrame) -> TaskResults:
         return summarise(self.title, self.entries, self.store, records, runs)

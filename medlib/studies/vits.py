@@ -28,7 +28,9 @@ class Vits:
             _check_coupling(*networks)
         if METHODS[method].second == "side":
             networks.append(self._side_network)
-        return ModelSpec(tuple(networks), method, tuple(sorted(options.items())))
+        return ModelSpec(
+            tuple(networks), method, tuple(sorted(options.items())), METHODS[method].version
+        )
 
     def vit(self, name: str) -> Backbone:
         if name not in self.found:

@@ -1,6 +1,7 @@
 """Med-VTAB's comparison on the user's own images, ending in a model to use."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.tasks import Entry, Task
 from medlib.errors import InputError, suggest
+from medlib.ledger import MODEL_FILES
 from medlib.models.methods import METHODS
 from medlib.report import diagnosis
 from medlib.report.style import Plot
@@ -47,9 +49,9 @@ class YourTask(AdaptationStudy[YourTaskParameters]):
         return polymnist.built_in(cache)
 
     def make_entries(self, task: Task) -> list[Entry]:
-        chosen, rows = self.parameters, self.selection(task)
-        if (positive := chosen.positive_label) and positive not in rows.classes:
-            hint = suggest(positive, rows.classes)
+        chosen, rows = self.parameters, self.selections(task)
+        if (positive := chosen.positive_label) and positive not in task.manifest.classes:
+            hint = suggest(positive, task.manifest.classes)
             raise InputError(f"positive_label: there is no class {positive!r}. {hint}")
         return [
             self.entry(task, rows, method, chosen.experts(method, chosen.backbone))
@@ -67,8 +69,11 @@ class YourTask(AdaptationStudy[YourTaskParameters]):
             views = worker.ask("preview", replace(job, train=job.train.take(shown)))
         return diagnosis.model_inputs(manifest.name, views, labels[shown].tolist())
 
-    def _finish(self, results: TaskResults) -> None:
+    def _finish(self, results: TaskResults, folder: Path) -> None:
         """Save the model that validation chose, and the test images that it gets wrong."""
         if best := results.best():
-            write_csv(diagnosis.errors(best).drop(columns="position"), self.out / "errors.csv")
-            export_models({self.out / "model": best.run}, self.store, self.devices)
+            write_csv(diagnosis.errors(best).drop(columns="position"), folder / "errors.csv")
+            export_models({folder / "model": best.run}, self.store, self.devices)
+
+    def _finish_names(self) -> list[str]:
+        return ["errors.csv", *(f"model/{name}" for name in MODEL_FILES)]

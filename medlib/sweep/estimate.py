@@ -2,7 +2,6 @@
 
 import heapq
 import json
-import math
 import platform
 from collections import ChainMap
 from collections.abc import Sequence
@@ -10,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from medlib.errors import InputError, RunError, plural
+from medlib.files import keep_if_sound, sealing
 from medlib.models.methods import METHODS
 from medlib.spec import NUMERICS_VERSION, Run, digest_of, settings
-from medlib.store import Store, publishing
+from medlib.store import Store
 from medlib.sweep.pool import Worker
 
 # For a worker to import torch and load its first backbone.
@@ -59,7 +59,7 @@ def estimate_seconds(runs: Sequence[Run], store: Store, devices: list[str]) -> f
     for run in runs:
         pace, rows, recipe = paces[run.model, run.recipe.preprocessing], run.selection, run.recipe
         epoch = (
-            pace["step"] * math.ceil(run.epoch_images / recipe.batch_size)
+            pace["step"] * recipe.steps(run.epoch_images)
             + pace["training_image"] * run.epoch_images
             + pace["predicted_image"] * len(rows.validation)
         )
@@ -106,7 +106,7 @@ def _pace(run: Run, store: Store, worker: Worker, together: int) -> dict[str, fl
     key = digest_of(NUMERICS_VERSION, platform.node(), worker.device, together, kind)
     path = store.folder("paces") / f"{key}.json"
     with store.lock(key):
-        if not path.exists():
+        if not keep_if_sound(path):
             try:
                 pace = worker.ask("pace", run.job(), together)
             except RunError as error:
@@ -114,6 +114,6 @@ def _pace(run: Run, store: Store, worker: Worker, together: int) -> dict[str, fl
                     f"backbone: {run.model.backbones[0].name} does not run at "
                     f"{run.recipe.preprocessing.input_size} px on {worker.device} ({error})"
                 ) from None
-            with publishing(path) as partial:
+            with sealing(path) as partial:
                 partial.write_text(json.dumps(pace))
     return json.loads(path.read_text())

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from filelock import Timeout
 
-from medlib.errors import DIVERGED, RunError
+from medlib.errors import DIVERGED, RunError, notify
+from medlib.files import keep_if_sound, unseal
 from medlib.spec import Run
 from medlib.store import Store
 from medlib.sweep.pool import Worker, workers_on
@@ -46,13 +48,14 @@ def missing_runs(runs: Iterable[Run], store: Store) -> list[Run]:
 def export_models(runs: Mapping[Path, Run], store: Store, devices: list[str]) -> None:
     """Save each run's model in its folder. One whose weights were not kept is trained again."""
     sweep = _Sweep(store, {run.key for run in runs.values()}, needs_weights=True)
-    for why in sweep.run(
-        [r for r in runs.values() if not sweep.is_done(r)], devices
-    ).failures.values():
+    lacking = [run for run in runs.values() if not sweep.is_done(run)]
+    for why in sweep.run(lacking, devices).failures.values():
         raise RunError(f"The model to save {why}")
     with Worker("cpu") as worker:
         for folder, run in runs.items():
-            worker.ask("export", run.job(store.root, model_folder=folder))
+            preprocessing = replace(run.recipe.preprocessing, views=run.selection.train.views)
+            recipe = replace(run.recipe, preprocessing=preprocessing)
+            worker.ask("export", replace(run.job(store.root, model_folder=folder), recipe=recipe))
 
 
 @dataclass
@@ -64,7 +67,7 @@ class _Sweep:
     outcome: Outcome = field(default_factory=Outcome)
 
     def is_done(self, run: Run) -> bool:
-        if self.needs_weights and not self.store.weights(run.key).exists():
+        if self.needs_weights and not keep_if_sound(self.store.weights(run.key)):
             return False
         return self.store.record(run.key) is not None
 
@@ -117,6 +120,19 @@ class _Sweep:
         except RunError as error:
             self.outcome.failures[run.key] = str(error)
         else:
-            self.store.save(run.key, logits, record)
+            if self.store.record(run.key):
+                self.compare_with_stored(run, logits["test"])
+            else:
+                self.store.save(run.key, logits, record)
             self.outcome.trained.add(run.key)
             self.outcome.failures.pop(run.key, None)
+
+    def compare_with_stored(self, run: Run, test_logits: np.ndarray) -> None:
+        """Predictions that have been scored stay as they are, whatever a second training gives."""
+        unseal(self.store.checkpoint(run.key))
+        if changed := (test_logits.argmax(axis=1) != self.store.predicted(run.key)).sum():
+            notify(
+                "The store lacked the weights of the model to save, so it was trained again. It "
+                f"answers {changed:,} of {len(test_logits):,} test images otherwise than the "
+                "training that was scored, which may have run on other hardware."
+            )

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from medlib.errors import RunError
+from medlib.errors import RunError, notify
 
 WORKER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -109,6 +109,9 @@ class _Process:
         with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
                 number, kind, value = pickle.load(self.child.stdout)
+                if kind == "notice":
+                    notify(value)
+                    continue
                 asker = self.askers[number] if kind == "progress" else self.askers.pop(number)
                 asker.put((kind, value))
         self.child.kill()

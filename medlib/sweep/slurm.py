@@ -16,8 +16,9 @@ import submitit
 from submitit.core.utils import FailedJobError, JobPaths
 
 from medlib.errors import InputError
+from medlib.files import keep_if_sound, sealing
 from medlib.spec import Run
-from medlib.store import Store, publishing
+from medlib.store import Store
 from medlib.sweep.devices import worker_devices
 from medlib.sweep.local import Outcome, missing_runs, run_missing
 from medlib.sweep.progress import Progress
@@ -114,7 +115,7 @@ def _submit(packs: list[Pack], folder: Path, name: str, cluster: Cluster) -> dic
     job_of: dict[str, str] = {}
     for job, sent in zip(jobs, packs, strict=True):
         keys = [run.key for run in sent.runs]
-        with publishing(folder / f"{job.job_id}_keys.json") as partial:
+        with sealing(folder / f"{job.job_id}_keys.json") as partial:
             partial.write_text(json.dumps(keys))
         job_of |= dict.fromkeys(keys, job.job_id)
     return job_of
@@ -150,9 +151,10 @@ def _wait(runs: list[Run], job_of: dict[str, str], store: Store) -> Outcome:
 
 
 def _failures(paths: JobPaths) -> dict[str, str]:
-    if not paths.result_pickle.exists():
+    try:
+        status, result = pickle.loads(paths.result_pickle.read_bytes())
+    except (FileNotFoundError, EOFError, pickle.UnpicklingError):
         return {}
-    status, result = pickle.loads(paths.result_pickle.read_bytes())
     return result if status == "success" else {}
 
 
@@ -167,7 +169,7 @@ def _live_jobs(name: str, *options: str) -> set[str]:
 
 def _keys_of(folder: Path, job: str) -> list[str]:
     path = folder / f"{job}_keys.json"
-    return json.loads(path.read_text()) if path.exists() else []
+    return json.loads(path.read_text()) if keep_if_sound(path) else []
 
 
 def _job_name(store: Store) -> str:

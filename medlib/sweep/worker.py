@@ -5,6 +5,7 @@ standard output. Trainings that it is asked for together advance in turn.
 """
 
 import gc
+import logging
 import os
 import pickle
 import queue
@@ -35,6 +36,11 @@ def main(device_name: str) -> None:
         pickle.dump((number, kind, value), answers)
         answers.flush()
 
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            answer(-1, "notice", record.getMessage())
+
+    logging.getLogger("medlib").addHandler(Forward())
     threading.Thread(target=listen, daemon=True).start()
 
     # Importing torch makes a million objects that the collector would sweep again and again.

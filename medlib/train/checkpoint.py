@@ -10,6 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from medlib.files import keep_if_sound, sealing
 from medlib.models.saved import write_tensors
 from medlib.train.learner import Learner
 from medlib.train.turns import random_state, set_random_state
@@ -48,12 +49,12 @@ class Checkpoint:
         tensors = {f"{g}/{k}": value for g, state in groups.items() for k, value in state.items()}
         facts = [progress.history, progress.seconds, progress.kept_epoch, learner.peak_bytes]
         header = {"progress": json.dumps(facts), "scaler": json.dumps(learner.scaler.state_dict())}
-        write_tensors(self.path, tensors, header)
+        write_tensors(self.path, tensors, sealing, header)
         self.next_write = start + TRAINING_PER_WRITING * (time.perf_counter() - start)
 
     def resume(self) -> Progress:
         """Put the learner back where the checkpoint left it, if there is one."""
-        if not (self.path and self.path.exists()):
+        if not (self.path and keep_if_sound(self.path)):
             return Progress()
         groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         with safe_open(self.path, "pt") as file:

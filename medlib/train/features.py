@@ -12,8 +12,9 @@ from filelock import Timeout
 from numpy.lib.format import open_memmap
 from torch import Tensor
 
-from medlib.spec import NUMERICS_VERSION, Examples, Job, digest_of, settings
-from medlib.store import Store, publishing
+from medlib.files import is_sound, keep_if_sound, sealing
+from medlib.spec import Examples, Job, digest_of, settings, versions
+from medlib.store import Store
 from medlib.train.batches import VIEW, WARP, Images, augment, draw, prediction_batch
 from medlib.train.processor import has_room
 
@@ -49,9 +50,9 @@ class Features(Images):
         self.parts: dict[tuple[int, int], np.ndarray] = {}
         self.held: Tensor | None = None
         if job.store and len(self):
-            made_by = job.model.backbones[0].digest, prefix_name
+            made_by = job.model.backbones[0].digest, prefix_name, job.model.version
             recipe = settings((job.recipe.preprocessing, job.recipe.augmentation))
-            self._fill(Store(job.store), digest_of(NUMERICS_VERSION, made_by, recipe, whole.digest))
+            self._fill(Store(job.store), digest_of(versions(), made_by, recipe, whole.digest))
         if self.parts and has_room(device, sum(part.nbytes for part in self.parts.values())):
             self.hold()
 
@@ -93,7 +94,7 @@ class Features(Images):
             for view in range(self.views)
             for part in range(math.ceil(len(self.source) / self.part_size))
         }
-        if missing := [place for place, path in paths.items() if not path.exists()]:
+        if missing := [place for place, path in paths.items() if not is_sound(path)]:
             first = torch.zeros(1, dtype=torch.long, device=self.device)
             example = self._compute(first, first)[0]
             if example.nbytes * self.part_size * len(missing) > shutil.disk_usage(folder).free / 2:
@@ -103,14 +104,14 @@ class Features(Images):
                 for place in missing:
                     lock = store.lock(paths[place].name)
                     with contextlib.suppress(Timeout), lock.acquire(timeout=timeout):
-                        if not paths[place].exists():
+                        if not keep_if_sound(paths[place]):
                             self._write(paths[place], *place, tuple(example.shape))
         self.parts = {place: np.asarray(np.load(path, "r")) for place, path in paths.items()}
 
     def _write(self, path: Path, view: int, part: int, shape: tuple[int, ...]) -> None:
         places = torch.arange(len(self.source), device=self.device).split(self.part_size)[part]
         size = prediction_batch(self.recipe.preprocessing, self.device)
-        with publishing(path) as partial:
+        with sealing(path) as partial:
             array = open_memmap(partial, "w+", np.float32, (len(places), *shape))
             for at, batch in zip(range(0, len(places), size), places.split(size), strict=True):
                 array[at : at + size] = self._compute(batch, torch.full_like(batch, view)).cpu()

@@ -1,6 +1,7 @@
 """A model with its optimiser, its loss and its sources of randomness."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -11,7 +12,7 @@ from medlib import metrics
 from medlib.errors import DIVERGED, RunError
 from medlib.models.methods import METHODS
 from medlib.models.networks import build
-from medlib.spec import SMALLEST_BATCH, Examples, Job
+from medlib.spec import Examples, Job
 from medlib.train import graphs
 from medlib.train.batches import Images, draw, prediction_batch
 from medlib.train.features import Features
@@ -49,7 +50,7 @@ class Learner:
         self.objective = Objective(job).to(device)
         self.generator = torch.Generator().manual_seed(job.seed)
         self.loss_sum = torch.zeros((), device=device)
-        self.piece_size, self.peak_bytes = self.recipe.batch_size, 0
+        self.piece_size, self.peak_bytes = sys.maxsize, 0
         self.replayer = graphs.Replayer(device)
 
     def inputs(self, examples: Examples, training: bool = False) -> Images:
@@ -64,12 +65,12 @@ class Learner:
         recipe, rows = self.recipe, self.objective.draw_epoch(self.generator)
         augmented = recipe.augmentation or recipe.shift_fraction
         draws = draw(len(rows), self.generator if augmented else torch.Generator())
-        steps = math.ceil(len(rows) / recipe.batch_size)
+        steps = recipe.steps(len(rows))
         times = (epoch + (step + 0.5) / steps for step in range(steps))
         factors = [recipe.schedule.rate_factor(time, recipe.epochs) for time in times]
         return zip(
-            rows.to(self.device).split(recipe.batch_size),
-            draws.to(self.device).split(recipe.batch_size),
+            rows.to(self.device).tensor_split(steps),
+            draws.to(self.device).tensor_split(steps),
             recipe.learning_rate * torch.tensor(factors, device=self.device),
             strict=True,
         )
@@ -78,14 +79,12 @@ class Learner:
         """Returns the mean loss."""
         self.model.train()
         self.loss_sum.zero_()
-        steps = 0
-        for rows, draws, rate in self.batches(epoch):
-            if len(rows) >= SMALLEST_BATCH:
-                self.step(images, rows, draws, rate)
-                steps += 1
+        batches = list(self.batches(epoch))
+        for rows, draws, rate in batches:
+            self.step(images, rows, draws, rate)
             yield len(rows)
         yield from wait_for(self.device)
-        if not math.isfinite(loss := self.loss_sum.item() / steps):
+        if not math.isfinite(loss := self.loss_sum.item() / len(batches)):
             raise RunError(DIVERGENCE.format(f"loss {loss} in epoch {epoch + 1}"))
         return loss
 
@@ -117,7 +116,7 @@ class Learner:
         """It reads nothing back from the device, so that it can be recorded as a CUDA graph."""
         shares = self.objective.shares(rows)
         while (losses := self._backpropagate(images, rows, draws, shares)) is None:
-            self._halve_pieces()
+            self._halve_pieces(min(len(rows), self.piece_size))
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         self.scaler.step(self.optimizer)
@@ -142,12 +141,12 @@ class Learner:
             return None
         return torch.cat(losses).detach()
 
-    def _halve_pieces(self) -> None:
+    def _halve_pieces(self, too_many: int) -> None:
         # Batch normalisation would see the pieces, and the run would no longer be its recipe's.
         norms = nn.BatchNorm1d | nn.BatchNorm2d
-        if self.piece_size == 1 or any(isinstance(m, norms) for m in self.model.modules()):
+        if too_many == 1 or any(isinstance(m, norms) for m in self.model.modules()):
             raise torch.OutOfMemoryError("Lower batch_size, image_size or workers.")
-        self.piece_size = math.ceil(self.piece_size / 2)
+        self.piece_size = math.ceil(too_many / 2)
 
     def _in_precision(self, part: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         mixed = self.product_type != torch.float32

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import medlib
 from medlib import metrics
+from medlib.files import sealing
 from medlib.models.saved import save_model, write_tensors
 from medlib.spec import NUMERICS_VERSION, Job
 from medlib.store import Record, Store
@@ -61,7 +62,7 @@ def _fit(learner: Learner, start: float) -> Work[tuple[dict[str, np.ndarray], Re
         kept_logits = yield from learner.predict(validation)
     test_logits = yield from learner.predict(learner.inputs(job.test))
     if store and job.keep_weights:
-        write_tensors(store.weights(job.key), progress.kept_state)
+        write_tensors(store.weights(job.key), progress.kept_state, sealing)
     return {"validation": kept_logits, "test": test_logits}, Record(
         progress.history,
         progress.kept_epoch,

@@ -1,5 +1,6 @@
 """Time a few real steps, so that a plan can be costed on the machine that will run it."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,7 +29,7 @@ def measure_pace(device: torch.device, job: Job, together: int) -> dict[str, flo
     large = max(FEWEST_TIMED, min(most, recipe.batch_size))
     small, steps = max(SMALLEST_BATCH, large // 8), 1 if on_cpu else GPU_STEPS
     predicted = large if on_cpu else prediction_batch(recipe.preprocessing, device)
-    examples = job.train.take(np.arange(max(large, predicted)) % len(job.train))
+    examples = job.train.take(np.arange(large * math.ceil(predicted / large)) % len(job.train))
     job = replace(
         job, train=examples, store=None, recipe=replace(recipe, batch_size=large, epoch_images=None)
     )

@@ -15,6 +15,7 @@ class Method:
     An option is its default, or a tuple of choices that starts with the default. `second` is the
     other backbone that it needs. It may train on the stored output of the frozen prefix that
     `cached` names. If `in_place`, all that it teaches the ViT fits in a plain ViT's weights.
+    Raise `version` with any change to its code that alters its scores.
     """
 
     builder: str
@@ -23,6 +24,7 @@ class Method:
     second: Literal["medical", "side"] | None = None
     cached: str = ""
     in_place: bool = False
+    version: int = 1
 
     def defaults(self) -> dict[str, Any]:
         return {k: v[0] if isinstance(v, tuple) else v for k, v in self.options.items()}
