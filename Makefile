@@ -5,13 +5,13 @@ DATA ?= ../shared/data
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.medlib-installed
 
-.PHONY: book record test bench install
+.PHONY: book record test quick bench install
 
 book: install
-	$(BIN)/python book/build.py $(if $(OFFLINE),--offline)
+	$(BIN)/python -m book.build $(if $(OFFLINE),--offline)
 
 record: install
-	$(BIN)/python -m medlib.record $(DATA) $(NAMES)
+	$(BIN)/python -m book.record $(DATA) $(NAMES)
 
 test: install
 	$(BIN)/ruff check .
@@ -19,6 +19,9 @@ test: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+
+quick: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m 'not slow'
 
 bench: install
 	$(BIN)/python -m pip install --quiet --editable '.[bench]'

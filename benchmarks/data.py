@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from benchmarks.measure import BIN, command, report
-from medlib.data import polymnist
-from medlib.data.folders import read_class_folders
 from medlib.data.pixels import PixelCache
+from medlib.data.readers import polymnist
+from medlib.data.readers.folders import read_class_folders
 from medlib.spec import Preprocessing
 from medlib.store import Store
 
@@ -25,7 +25,7 @@ LARGE_JPEGS, LARGE_SIZE, PER_FOLDER = 300, (3000, 2000), 1000
 MOST_FOR_CLEANVISION = 20_000
 REOPEN = """
 import sys, time; from pathlib import Path
-from medlib.data.sources import Columns, open_for_audit
+from medlib.data.readers.sources import Columns, open_for_audit
 start = time.perf_counter(); open_for_audit(Path(sys.argv[1]), Columns(), Path(sys.argv[2]))
 print(time.perf_counter() - start)
 """

@@ -18,8 +18,8 @@ import torch
 
 from benchmarks import invented, plain_loop
 from medlib.models.backbones import find_backbone
-from medlib.models.checkpoints import find_vit
 from medlib.models.methods import METHODS
+from medlib.models.vit_files import find_vit
 from medlib.spec import Augmentation, Cosine, Job, ModelSpec, Preprocessing, Recipe, Run
 from medlib.store import Store
 from medlib.sweep.local import SMALL_RUNS_PER_GPU, run_missing
@@ -57,7 +57,7 @@ class Bench:
         usual = Recipe(
             Preprocessing(self.side, "pad", False, 0),
             augmentation=Augmentation(),
-            cached_views=4 if facts.cached else None,
+            cached_copies=4 if facts.cached else None,
             schedule=Cosine(),
             batch_size=64,
         )

@@ -66,3 +66,17 @@ def bands(folder: Path, side: int, sizes: tuple[int, int, int]) -> Selection:
     everything = Examples(path, np.arange(len(targets)), targets, 0 * targets, digest_of(path.name))
     splits = np.split(everything.positions, np.cumsum(sizes[:2]))
     return Selection(tuple("abcd"), *(Given(everything.take(rows)) for rows in splits))
+
+
+def write_organs(folder: Path, counts: dict, suffix: str = "", side: int = 28) -> Path:
+    """`counts[view letter][split]` is a list of each organ's images."""
+    folder.mkdir(exist_ok=True)
+    rng = np.random.default_rng(0)
+    for view, splits in counts.items():
+        arrays = {}
+        for split, sizes in splits.items():
+            labels = np.repeat(np.arange(len(sizes)), sizes).astype(np.uint8)
+            arrays[f"{split}_labels"] = labels[:, None]
+            arrays[f"{split}_images"] = rng.integers(0, 256, (len(labels), side, side), np.uint8)
+        np.savez(folder / f"organ{view}mnist{suffix}.npz", **arrays)
+    return folder

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from medlib.data import polymnist
 from medlib.data.pixels import PixelCache
+from medlib.data.readers import polymnist
 from medlib.data.selection import Shuffle
 from medlib.spec import Preprocessing
 from medlib.store import Store

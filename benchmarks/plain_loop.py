@@ -14,11 +14,11 @@ import torch
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks.plain_methods import plain_logits
 from medlib import metrics
 from medlib.models.networks import build
 from medlib.spec import Examples, Job
 from medlib.train.batches import augment, shift
-from tests.plain_methods import plain_logits
 
 
 def load(examples: Examples, size: int, by_maximum: bool = True) -> tuple[torch.Tensor, ...]:

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from benchmarks.invented import write_organs
 from benchmarks.measure import BIN, command, digits, report
 from medlib.store import Record
 from medlib.studies import MedMNISTViews
-from tests.helpers import write_organs
 
 # Each view's images in Organ{A,C,S}MNIST, which are shared evenly among 11 organs here.
 ORGANS = {"a": (34561, 6491, 17778), "c": (12975, 2392, 8216), "s": (13932, 2452, 8827)}

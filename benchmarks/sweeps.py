@@ -30,7 +30,7 @@ def compare(
     # As many of each model's runs as there are cores, so that the plain loop's cores stay busy.
     models: dict[str, list] = {}
     for key, run in study.runs.items():
-        models.setdefault(study.descriptions[key].split(",")[0].split()[0], []).append(run)
+        models.setdefault(study.runs[key].description.split(",")[0].split()[0], []).append(run)
     store, plain, right = kind(**settings).store, 0.0, []
     for runs in models.values():
         jobs = [run.job() for run in runs[:cores]]

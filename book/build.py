@@ -1,4 +1,4 @@
-"""Build the book: `python book/build.py [--offline] [FOLDER]`.
+"""Build the book: `python -m book.build [--offline] [FOLDER]`.
 
 It runs each notebook of `_toc.yml`, writes the pages that are computed, and calls Jupyter Book.
 With `--offline`, npm fetches the scripts for maths and widgets, so that the pages need no network.
@@ -18,11 +18,11 @@ import joblib
 import nbformat
 import yaml
 
+from book.cards import cards
+from medlib.book import claims
 from medlib.errors import MedlibError
-from medlib.report import claims, datasets
 from medlib.report.style import image_tag
 from medlib.studies import STUDIES
-from medlib.studies.recordings import Recording
 
 BOOK = Path(__file__).parent
 # These have no recording. They train on the built-in example as the book is built.
@@ -77,7 +77,7 @@ def for_readers(cell: nbformat.NotebookNode) -> bool:
 
 def claims_page(scratch: Path) -> str:
     def results(name: str) -> object:
-        return STUDIES[Recording(name).study](recorded=name, out=scratch / name).run()
+        return STUDIES[name](recorded=name, out=scratch / name).run()
 
     lines = []
     for paper, of_paper in claims.CLAIMS.items():
@@ -116,11 +116,11 @@ def build(folder: Path, offline: bool = False, trained: dict[str, dict] = TRAINE
     """Works on a copy of the sources under `folder`. Returns the front page."""
     source = folder / "source"
     shutil.rmtree(source, ignore_errors=True)
-    skipped = shutil.ignore_patterns("_build", "*.csv", "*.json", "*.py", "__pycache__")
+    skipped = shutil.ignore_patterns("_build", "*.csv", "*.json", "__pycache__")
     shutil.copytree(BOOK, source, ignore=skipped)
     (source / "runs").mkdir()
     (source / "runs/claims.md").write_text(claims_page(source / "runs"), encoding="utf-8")
-    (source / "runs/datasets.md").write_text(datasets.cards(), encoding="utf-8")
+    (source / "runs/datasets.md").write_text(cards(), encoding="utf-8")
     recorded = [name for name in STUDIES if name not in trained]
     with ThreadPoolExecutor(joblib.cpu_count()) as threads:
         list(threads.map(lambda name: execute(name, {"recorded": True}, source), recorded))

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -39,12 +40,14 @@ def main() -> None:
         arguments.run(arguments)
     except MedlibError as error:
         sys.exit(f"medlib: {error}")
+    except BrokenPipeError:  # as after `| head`
+        os._exit(1)
 
 
 def _audit(arguments: argparse.Namespace) -> None:
     from medlib.data.audit import Audit, shared_images
-    from medlib.data.sources import open_for_audit
-    from medlib.data.table import Columns
+    from medlib.data.readers.sources import open_for_audit
+    from medlib.data.readers.table import Columns
 
     usual = "organ", "view"
     headers = arguments.label_column, arguments.domain_column, arguments.patient_column

@@ -4,9 +4,6 @@ import difflib
 import logging
 from collections.abc import Iterable, Sequence
 
-# Starts the message of a failure that trying again would only repeat.
-DIVERGED = "diverged"
-
 
 class MedlibError(Exception):
     def _render_traceback_(self) -> list[str]:
@@ -19,7 +16,16 @@ class InputError(MedlibError, ValueError):
 
 
 class RunError(MedlibError, RuntimeError):
-    """A training diverged or died."""
+    """A training failed. `trace` is the traceback in its worker, if there is one."""
+
+    trace = ""
+    diverged = False
+
+
+class Diverged(RunError):
+    """A failure that trying again would only repeat."""
+
+    diverged = True
 
 
 def notify(message: str) -> None:

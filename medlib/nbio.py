@@ -8,9 +8,8 @@ from typing import Any
 warnings.filterwarnings("ignore", r"The specified file \(.*\.py\) does not end in one of")
 
 
-class Handler:
-    @staticmethod
-    def read(path: str) -> str:
+class _Handler:
+    def read(self, path: str) -> str:
         # An installed package has the notebooks too.
         shipped = files("medlib.notebooks") / Path(path).name
         if Path(path).parent == Path("notebooks") and not Path(path).exists() and shipped.is_file():
@@ -22,17 +21,11 @@ class Handler:
 
         return jupytext.writes(jupytext.reads(text, fmt="py"), fmt="ipynb")
 
-    @staticmethod
-    def write(text: str, path: str) -> None:
-        _local().write(text, path)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_local(), name)
 
-    @staticmethod
-    def listdir(path: str) -> list[str]:
-        return _local().listdir(path)
 
-    @staticmethod
-    def pretty_path(path: str) -> str:
-        return _local().pretty_path(path)
+Handler = _Handler()
 
 
 def _local() -> Any:

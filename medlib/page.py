@@ -1,201 +1,153 @@
-"""A study inside a notebook: its parameters from the notebook, its results onto the page."""
+"""A study inside a notebook: its parameters from the notebook, its exhibits into `out`."""
 
-import html
-import itertools
+import ast
 import re
 from collections.abc import Callable
 from importlib.resources import files
-from types import ModuleType
 from typing import Any, ClassVar
 
+from IPython import get_ipython
 from IPython.display import display
 
-from medlib.data import polymnist
+from medlib.book import claims
+from medlib.book.replay import Replay
 from medlib.data.pixels import PixelCache
-from medlib.errors import listing, plural
-from medlib.report import claims, grids
-from medlib.report.explorers import Explorer
-from medlib.report.pairs import leaked_pairs
+from medlib.data.readers import polymnist
+from medlib.errors import InputError, plural
+from medlib.experiment.parameters import Values
+from medlib.grid import figures
+from medlib.report.pairs import pairs
 from medlib.report.results import Notes, Results, Table
 from medlib.report.style import Plot
-from medlib.studies.study import Study
 
-Exhibit = Plot | Table | Notes | Explorer | str | None
-INTERVAL = re.compile(r"\((−?[\d.]+) to (−?[\d.]+)\)")
+SUFFIXES = {
+    "figure": ("png", "pdf"),
+    "examples": ("png", "pdf"),
+    "table": ("csv", "tex"),
+    "notes": ("txt",),
+}
+
+
+def parameters() -> Values:
+    """What the cells headed `# Parameters` have set: the notebook's own, and papermill's.
+
+    papermill only warns of a misspelt parameter. This hands it to the study, which refuses it.
+    """
+    if not (shell := get_ipython()):
+        raise InputError("parameters() reads a notebook's cells. In a script, give them by name.")
+    cells = [cell for cell in shell.user_ns["In"] if re.search("^# Parameters", cell, re.M)]
+    nodes = (
+        node for cell in cells for node in ast.parse(cell).body if isinstance(node, ast.Assign)
+    )
+    names = [name.id for node in nodes for name in node.targets if isinstance(name, ast.Name)]
+    return {name: shell.user_ns[name] for name in names if shell.user_ns.get(name) is not None}
 
 
 class Page:
-    """In a dry run it shows the data and the plan, and skips every result.
-
-    It has `out` to itself until `finish`, and earlier results there stay until then.
-    """
+    """It has `out` to itself until `finish`, and earlier results there stay until then."""
 
     # A cell that is run again makes a new page, which takes the folder over.
-    _open: ClassVar["Page | None"] = None
+    _latest: ClassVar["Page | None"] = None
+    study: Any
 
-    def __init__(self, study: type[Study], namespace: dict[str, Any]) -> None:
-        """`namespace` is the notebook's `globals()`."""
-        self.study = study(**_parameters(namespace, study.parameter_type.model_fields))
-        self.recording = self.study.recording
-        self.results: Results | None = None
-        if Page._open:
-            Page._open.study.output.abandon()
-        Page._open = self
-        output, is_dry = self.study.output.__enter__(), self.study.parameters.dry_run
-        output.reserve([] if is_dry else _exhibit_files(self.study.name))
-        if self.recording:
-            self.results = self.study.run()
-            banner = self.recording.banner(self.results.runs, self.study.fingerprint())
-            _notes(banner, "admonition note")
+    def __init__(self, study: Any) -> None:
+        if Page._latest:
+            Page._latest.study.output.abandon()
+        Page._latest, self.study = self, study
+        self.replay = study if isinstance(study, Replay) else None
+        if shell := get_ipython():
+            transformers = shell.input_transformers_post
+            transformers[:] = [one for one in transformers if one is not _skip_results]
+            transformers += [_skip_results] if study.dry_run else []
+        study.output.__enter__().reserve([] if study.dry_run else _exhibit_files(study.name))
+        self.show(self.replay and self.replay.banner())
+
+    def show(self, *exhibits: Any) -> None:
+        for exhibit in filter(None, exhibits):
+            display(Notes(exhibit) if isinstance(exhibit, str) else exhibit)
+            if isinstance(exhibit, Plot):
+                display(Notes(exhibit.caption, look="caption"))
+
+    def figure(self, name: str, exhibit: Plot | Table | Notes | None) -> None:
+        """Show it, and save it in `out` under this name."""
+        if exhibit and not self.study.dry_run:
+            with self.study.output as out:
+                exhibit.save(out.draft, name)
+        self.show(exhibit)
+
+    table = notes = figure
 
     def dataset(self) -> None:
-        for name, facts in self.study.dataset_facts().items():
-            domains = len(facts["domains"])
-            where = f" in {domains} domains" * (domains > 1)
-            labels = facts["labels"]
-            classes = f"{plural(len(labels), 'class')} ({listing(labels, 5, '; ')})"
-            headline = f"{name}: {plural(facts['images'], 'image')} of {classes}{where}."
-            _notes(Notes(headline, facts["notes"]), fold=bool(self.recording))
+        self.show(*self.study.about_data())
         for number, audit in enumerate(self.study.audits, 1):
-            self.show(f"twins_{number}", leaked_pairs(audit))
+            caption = "Training images, and below them their twins in validation or test."
+            self.figure(f"twins_{number}", pairs((audit.manifest,) * 2, audit.pairs(), caption))
 
     def examples(self, name: str) -> None:
         """An image of each cell. A recording holds none, but generated ones can be made again."""
-        if not self.recording:
-            self.show(name, grids.examples(self.study.manifests[0]))
+        if not self.replay:
+            self.figure(name, figures.examples(self.study.manifest))
         elif all(facts["generated"] for facts in self.study.dataset_facts().values()):
             cache = PixelCache(self.study.store, self.study.preprocessing)
-            self.show(name, grids.examples(polymnist.built_in(cache)))
+            self.figure(name, figures.examples(polymnist.built_in(cache)))
         else:
-            self.show(
-                name, "The book holds no image of this dataset. Run the notebook to see some."
-            )
+            self.show("The book holds no image of this dataset. Run the notebook to see some.")
 
     def plan(self) -> None:
-        if self.recording:
-            about = self.recording.about
-            _notes(Notes(f"{about['results']['title']}.", about["notes"]), fold=True)
-            return
-        _notes(Notes(f"{self.study.title}.", self.study.plan_notes()))
-        print(self.study.cost())
-        if self.study.parameters.dry_run:
-            print("This is a dry run: nothing is trained, and no results follow.")
+        self.show(self.study.about_plan())
+        if not self.replay:
+            print(self.study.cost())
+        if self.study.dry_run:
+            print("This is a dry run: nothing is trained, and cells that need results are skipped.")
+            self.study.output.__exit__(None, None, None)
 
-    def train(self) -> None:
-        if not (self.recording or self.study.parameters.dry_run):
-            self.results = self.study.run(allow_failures=True)
-            runs, failures = self.results.runs, self.results.failures
-            done = (
+    def trainings(self, results: Results) -> None:
+        """What was trained, and what a reader must see before any result."""
+        runs = results.runs
+        if not self.replay:
+            self.show(
                 f"{plural(runs.trained.sum(), 'training')} done now, and "
-                f"{(~runs.trained).sum() - len(failures):,} read from the store. They took "
+                f"{(~runs.trained).sum() - len(results.failures):,} read from the store. They took "
                 f"{runs.seconds.sum() / 60:,.1f} minutes of worker time on "
                 f"{', '.join(runs.hardware.dropna().unique())}."
             )
-            _notes(Notes(done))
-        for caveat in self.results.caveats() if self.results else ():
-            _table(caveat)
+        self.show(*(caveat for caveat in results.caveats() if len(caveat.frame)))
 
-    def show(self, name: str, exhibit: Exhibit) -> None:
-        """Figures, tables and notes are also saved in `out` as `name`."""
-        if isinstance(exhibit, Plot | Table | Notes) and not self.study.parameters.dry_run:
-            with self.study.output as out:
-                exhibit.save(out.draft, name)
-        if isinstance(exhibit, Plot):
-            display(exhibit)
-            _show(f'<p class="caption">{html.escape(exhibit.caption)}</p>', exhibit.caption)
-        elif isinstance(exhibit, Table):
-            _table(exhibit)
-        elif isinstance(exhibit, Explorer):
-            display(exhibit.widget())
-        elif exhibit:
-            _notes(exhibit if isinstance(exhibit, Notes) else Notes(exhibit))
-
-    def result(self, name: str, make: Callable[..., Exhibit], **options: Any) -> None:
-        """Show `make(results, **options)`, if there are results."""
-        if self.results:
-            self.show(name, make(self.results, **options))
-
-    def beside(self, recording: str, *makers: Callable[..., Exhibit]) -> None:
+    def beside(self, recording: str, *makers: Callable[..., Plot | Table | None]) -> None:
         """In the book only: exhibits of another recording of this study, under its own banner."""
-        if self.recording:
-            Page._open = None
-            other = Page(
-                type(self.study), {"recorded": recording, "out": self.study.out / recording}
-            )
-            for make in makers:
-                other.result(getattr(make, "func", make).__name__, make)
-            other.finish()
-            Page._open = self
+        if self.replay:
+            other = Replay(type(self.replay.study), recording, {"out": self.study.out / recording})
+            self.show(other.banner())
+            with other.output as out:
+                for make in makers:
+                    if exhibit := make(other.run()):
+                        exhibit.save(out.draft, make.__name__)
+                        self.show(exhibit)
 
-    def summary(self) -> None:
-        if self.results:
-            _table(self.results.summary())
-
-    def verdicts(self) -> None:
-        if self.recording:
-            self.result("verdicts", claims.of_study, recording=self.recording.name)
+    def verdicts(self, results: Results) -> None:
+        if self.replay:
+            self.table("verdicts", claims.of_study(results, self.replay.recording))
 
     def paper_cost(self) -> None:
-        if self.recording and (cost := self.recording.about.get("paper_cost")):
-            _notes(Notes(f"On this page's data and hardware, the paper preset is {cost}."))
+        if self.replay and (cost := self.replay.about.get("paper_cost")):
+            self.show(f"On this page's data and hardware, the paper preset is {cost}.")
 
-    def finish(self) -> None:
+    def finish(self, results: Results) -> None:
         """Publish `out`, and fail the notebook if a training failed."""
-        if self.results:
-            self.study.output.replace_results(finished=self.results.failures.empty)
+        self.study.output.replace_results(finished=results.failures.empty)
         self.study.output.__exit__(None, None, None)
-        if self.results:
-            self.results.raise_failures()
+        results.raise_failures()
+
+
+def _skip_results(lines: list[str]) -> list[str]:
+    """In a dry run, IPython passes each cell through this."""
+    names = {node.id for node in ast.walk(ast.parse("".join(lines))) if isinstance(node, ast.Name)}
+    return [] if "results" in names else lines
 
 
 def _exhibit_files(study: str) -> list[str]:
     """What the study's notebook saves, read off its source."""
     notebook = files("medlib.notebooks") / f"{study}.py"
     source = notebook.read_text(encoding="utf-8") if notebook.is_file() else ""
-    names = re.findall(r'page\.(?:show|result|examples)\(\s*"(\w+)"', source)
-    return [f"{name}.{suffix}" for name in [*names, "twins_1"] for suffix in ("png", "pdf", "tex")]
-
-
-def _parameters(namespace: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
-    """Known parameters, and any other name set between the parameters cell and the imports.
-
-    papermill only warns of a misspelt parameter, and injects it there like any other.
-    """
-    from_first = itertools.dropwhile(lambda name: name not in known, namespace)
-    before_imports = itertools.takewhile(
-        lambda name: not isinstance(namespace[name], ModuleType | type | Page),
-        (name for name in from_first if not name.startswith("_")),
-    )
-    return {name: namespace[name] for name in [*before_imports, *known] if name in namespace}
-
-
-def _notes(notes: Notes, style: str = "", fold: bool = False) -> None:
-    headline = html.escape(notes.headline)
-    items = f"<ul>{''.join(f'<li>{html.escape(line)}</li>' for line in notes.lines)}</ul>"
-    if not notes.lines:
-        markup = f"<p>{headline}</p>"
-    elif fold:
-        markup = f"<details><summary>{headline}</summary>{items}</details>"
-    elif style:
-        markup = f'<div class="{style}"><p class="admonition-title">{headline}</p>{items}</div>'
-    else:
-        markup = f"<p><strong>{headline}</strong></p>{items}"
-    _show(markup, str(notes))
-
-
-def _table(table: Table) -> None:
-    if not table.frame.empty:
-        options: dict[str, Any] = {"index": False, "na_rep": "", "float_format": "{:.4g}".format}
-        markup = INTERVAL.sub(r"(\1&nbsp;to&nbsp;\2)", table.frame.to_html(border=0, **options))
-        markup = markup.replace(" ± ", "&nbsp;±&nbsp;")
-        caption = f'<p class="caption">{html.escape(table.caption)}</p>'
-        _show(
-            f'{caption}<div class="scrolls">{markup}</div>',
-            f"{table.caption}\n{table.frame.to_string(**options)}",
-        )
-
-
-def _show(markup: str, text: str) -> None:
-    # The first two classes keep MathJax away from a label with $ in it.
-    markup = f'<div class="tex2jax_ignore mathjax_ignore medlib">{markup}</div>'
-    display({"text/html": markup, "text/plain": text}, raw=True)
+    found = [("figure", "twins_1"), *re.findall(r'page\.(\w+)\(\s*"(\w+)"', source)]
+    return [f"{name}.{suffix}" for kind, name in found for suffix in SUFFIXES.get(kind, ())]

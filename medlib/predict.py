@@ -9,34 +9,55 @@ import pandas as pd
 import torch
 
 from medlib import metrics
-from medlib.data.decode import files_under, is_dicom, is_image
-from medlib.data.folders import NOT_AN_IMAGE
 from medlib.data.manifest import LABEL_SEPARATOR
 from medlib.data.pixels import decode_files, refuse
+from medlib.data.readers.decode import files_under, is_dicom, is_image
+from medlib.data.readers.folders import NOT_AN_IMAGE
 from medlib.errors import InputError, notify
 from medlib.models.saved import SavedModel, load_model
 from medlib.spec import first_slices
 from medlib.train.batches import prediction_batch, prepare
 from medlib.train.processor import fast_products
 
+Inputs = str | Path | Iterable[str | Path]
 
-@torch.no_grad()
-@fast_products()
-def predict(model: str | Path, images: str | Path | Iterable[str | Path]) -> pd.DataFrame:
+
+def predict(model: str | Path, images: Inputs) -> pd.DataFrame:
     """A row for each image or volume: `path`, `label`, and each class's probability.
 
     A folder stands for every image under it. Where an image may have several labels, `label`
     joins those whose probability is over one half. Each file that is passed over is named with
     the reason. If any cannot be read, `UnreadInputs` has the others' rows.
     """
+    return predict_with(load_model(Path(model).expanduser(), best_device()), images)
+
+
+def best_device(asked: str = "auto") -> torch.device:
+    return torch.device(
+        asked if asked != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    )
+
+
+@torch.no_grad()
+@fast_products()
+def logits_of(saved: SavedModel, squares: Iterator[np.ndarray]) -> np.ndarray:
+    device, side = next(saved.classifier.parameters()).device, saved.preprocessing.image_size
+    outputs = [np.empty((0, len(saved.classes)), np.float32)]
+    while batch := list(itertools.islice(squares, prediction_batch(saved.preprocessing, device))):
+        pixels = torch.from_numpy(
+            np.stack([np.broadcast_to(one, (side, side, 3)) for one in batch])
+        )
+        logits = saved.classifier(prepare(pixels.to(device), saved.preprocessing))
+        outputs.append(logits.cpu().numpy())
+    return np.concatenate(outputs)
+
+
+def predict_with(saved: SavedModel, images: Inputs) -> pd.DataFrame:
     given = [Path(i).expanduser() for i in ([images] if isinstance(images, str | Path) else images)]
     paths, skipped, problems = _sources(given)
     if not paths:
         refuse(problems)
         raise InputError("There is no image to classify.")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    saved = load_model(Path(model).expanduser(), device)
-    side, size = saved.preprocessing.image_size, prediction_batch(saved.preprocessing, device)
     named: list[str] = []
     volumes = []
 
@@ -50,16 +71,13 @@ def predict(model: str | Path, images: str | Path | Iterable[str | Path]) -> pd.
                 named.append(name)
                 for image in slices:
                     volumes.append(len(named))
-                    yield np.broadcast_to(image.image, (side, side, 3))
+                    yield image.image
 
-    outputs, stream = [np.empty((0, len(saved.classes)), np.float32)], squares()
-    while batch := list(itertools.islice(stream, size)):
-        pixels = torch.from_numpy(np.stack(batch)).to(device)
-        outputs.append(saved.classifier(prepare(pixels, saved.preprocessing)).cpu().numpy())
+    logits = logits_of(saved, squares())
     for path in sorted(skipped.keys() - set(paths)):
         notify(f"Passed over {path}: {skipped[path]}.")
 
-    logits = metrics.by_volume(np.concatenate(outputs), np.array(volumes))
+    logits = metrics.by_volume(logits, np.array(volumes))
     table = _table(named, logits[first_slices(np.array(volumes))], saved)
     try:
         refuse(problems)

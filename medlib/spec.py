@@ -11,6 +11,8 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from medlib.own_code import OwnCode
+
 # Raise this with any change that alters the scores of unchanged settings.
 NUMERICS_VERSION = 2
 # Raise this when any input would decode, or any dataset be generated, differently.
@@ -18,6 +20,8 @@ DECODER_VERSION = 2
 
 # Batch normalisation cannot train on one image.
 SMALLEST_BATCH = 2
+# How many fixed copies of each image a frozen prefix caches, if images are augmented.
+CACHED_COPIES = 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class ModelSpec:
     method: str = "stock"
     options: tuple[tuple[str, float | str], ...] = ()
     version: int = 1
+    network: OwnCode | None = None
 
 
 @dataclass(frozen=True)
@@ -109,8 +114,10 @@ class Recipe:
     preprocessing: Preprocessing = Preprocessing()
     shift_fraction: float | None = None
     augmentation: Augmentation | None = None
-    # A method with a frozen prefix sees each image in only this many views, which it caches.
-    cached_views: int | None = None
+    # A method with a frozen prefix sees each image in only this many copies, which it caches.
+    cached_copies: int | None = None
+    augment: OwnCode | None = None
+    loss: OwnCode | None = None
     class_weights: bool = False
     correction: Correction | None = None
     # Draw from every class × domain cell equally often.
@@ -145,7 +152,7 @@ class Examples:
 
     `targets` are class numbers or, with several labels an image, 0 or 1 for each class, or -1 where
     that is uncertain. `volumes` number the slices' volumes, if there are any. `whole` is a larger
-    set, whose cached features serve all its subsets.
+    set, whose cached features serve all its subsets. `views` are those that the slices are of.
     """
 
     pixels: Path
@@ -155,6 +162,7 @@ class Examples:
     digest: str
     volumes: np.ndarray | None = None
     whole: "Examples | None" = None
+    views: tuple[str, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -186,10 +194,6 @@ class Rows(Hashable, Protocol):
     def whole(self) -> "Rows":
         """The rows that these were cut from, if other runs take other cuts of them."""
 
-    @property
-    def views(self) -> tuple[str, ...] | None:
-        """Those of the preprocessing's views that a model of these rows may be shown."""
-
     def __len__(self) -> int: ...
 
     def indices(self) -> np.ndarray:
@@ -220,7 +224,6 @@ class Job:
     test: Examples
     store: Path | None = None
     keep_weights: bool = False
-    model_folder: Path | None = None
     # Without CUDA graphs or compilation, for a second try.
     plain: bool = False
 
@@ -231,6 +234,8 @@ class Run:
     model: ModelSpec
     recipe: Recipe
     seed: int
+    # Where it stands in its study, for a reader.
+    description: str = ""
 
     @cached_property
     def key(self) -> str:
@@ -259,7 +264,7 @@ class Run:
     @property
     def image_effort(self) -> float:
         """Roughly what a training image costs, against others of the same study."""
-        return 0.1 if self.recipe.cached_views else len(self.model.backbones)
+        return 0.1 if self.recipe.cached_copies else max(len(self.model.backbones), 1)
 
     @property
     def effort(self) -> float:
@@ -267,7 +272,7 @@ class Run:
 
     def job(self, store: Path | None = None, **options: Any) -> Job:
         def examples(split: Rows) -> Examples:
-            whole = split.whole.examples() if self.recipe.cached_views else None
+            whole = split.whole.examples() if self.recipe.cached_copies else None
             return replace(split.examples(), whole=whole)
 
         rows = self.selection

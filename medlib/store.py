@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -106,9 +105,6 @@ class Store:
             raise InputError(f"{self.path(key)} was written by a newer medlib. Upgrade medlib.")
         notify(f"The run {key} in the store is damaged, so it is trained again.")
         return None
-
-    def finished(self, keys: Iterable[str]) -> list[str]:
-        return [key for key in keys if self.record(key)]
 
     def predicted(self, key: str, split: str = "test") -> np.ndarray:
         """The predicted class of each of the run's rows, in manifest order."""

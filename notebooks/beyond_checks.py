@@ -20,6 +20,7 @@
 # on the same test images.
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a dataset's folder, a folder of class folders or a table; or a list of them
 label_column = None  # a header, or a list of 0/1 columns
@@ -40,7 +41,7 @@ slices = None  # of each view of a volume
 leaks = None  # unused: both ways are run
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -49,10 +50,11 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import outside
+from medlib.page import Page, parameters
+from medlib.tasks import checks
 
-page = Page(studies.BeyondChecks, globals())
+study = studies.BeyondChecks(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data
@@ -70,7 +72,8 @@ page.dataset()
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## Beside MedMNIST's published scores
@@ -79,7 +82,7 @@ page.train()
 # neighbourhood, not the same number.
 
 # %%
-page.result("beside_published", outside.beside_published)
+page.table("beside_published", checks.beside_published(results))
 
 # %% [markdown]
 # ## What a leak is worth
@@ -87,7 +90,7 @@ page.result("beside_published", outside.beside_published)
 # Dropping a twin also takes an image from training, so a small part of the difference is less data.
 
 # %%
-page.result("worth_of_leaks", outside.worth_of_leaks)
+page.table("worth_of_leaks", checks.worth_of_leaks(results))
 
 # %% [markdown]
 # ## What it means
@@ -110,4 +113,8 @@ page.result("worth_of_leaks", outside.worth_of_leaks)
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["task", "method", "metric"]).score.agg(["mean", "std"])
+
+# %% tags=["remove-cell"]
+page.finish(results)

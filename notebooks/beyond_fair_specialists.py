@@ -22,6 +22,7 @@
 # steps, batch sizes and schedule. It sees no image that the ordinary specialist does not.
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a table with path, label and domain; None is the built-in example
 label_column = None
@@ -44,7 +45,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -53,17 +54,18 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import curves, grids, remedies
+from medlib.grid import curves, figures, remedies
+from medlib.page import Page, parameters
 
-page = Page(studies.BeyondFairSpecialists, globals())
+study = studies.BeyondFairSpecialists(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data
 
 # %%
 page.dataset()
-page.show("counts", grids.counts(page.study.manifest))
+page.figure("counts", figures.counts(study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost
@@ -72,7 +74,8 @@ page.show("counts", grids.counts(page.study.manifest))
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## How much of the gap remains?
@@ -81,14 +84,14 @@ page.train()
 # the matched specialists are ahead.
 
 # %%
-page.result("remaining_gap", remedies.remaining_gap)
-page.result("differences", curves.differences)
+page.table("remaining_gap", remedies.remaining_gap(results))
+page.figure("differences", curves.differences(results))
 
 # %% [markdown]
 # More steps also fit the thinned class proportions more closely, which can cost the held-out cell.
 
 # %%
-page.result("trade_off", remedies.trade_off)
+page.figure("trade_off", remedies.trade_off(results))
 
 # %% [markdown]
 # ## What it means
@@ -112,4 +115,8 @@ page.result("trade_off", remedies.trade_off)
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["model", "ood_level"])[["id_accuracy", "ood_accuracy"]].mean()
+
+# %% tags=["remove-cell"]
+page.finish(results)

@@ -21,6 +21,7 @@
 # second, and the paper's whole grid fits on a laptop.
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a table with path, label and domain; None is the built-in example
 label_column = None
@@ -47,7 +48,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -56,17 +57,19 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import curves, explorers, grids, remedies
+from medlib.book import explorers
+from medlib.grid import curves, figures, remedies
+from medlib.page import Page, parameters
 
-page = Page(studies.BeyondFoundation, globals())
+study = studies.BeyondFoundation(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data
 
 # %%
 page.dataset()
-page.show("counts", grids.counts(page.study.manifest))
+page.figure("counts", figures.counts(study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost
@@ -75,7 +78,8 @@ page.show("counts", grids.counts(page.study.manifest))
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## The paper's figures, on frozen features
@@ -83,22 +87,22 @@ page.train()
 # These are Figures 7 and 8 again, for the first of `methods`.
 
 # %%
-page.result("auc_by_level", curves.auc_by_level)
-page.result("differences", curves.differences)
-page.summary()
+page.figure("auc_by_level", curves.auc_by_level(results))
+page.figure("differences", curves.differences(results))
+page.show(results.summary())
 
 # %% [markdown]
 # A specialist scores 0 at level 100 by construction, so judge the pooled head against chance.
 
 # %%
-page.result("trade_off", remedies.trade_off)
-page.result("held_out_recall", grids.held_out_recall)
+page.figure("trade_off", remedies.trade_off(results))
+page.figure("held_out_recall", figures.held_out_recall(results))
 
 # %% [markdown]
 # Choose another amount of data, or another level:
 
 # %%
-page.result("explorer", explorers.grid)
+page.show(explorers.grid(results))
 
 # %% [markdown]
 # ## Adapters
@@ -134,4 +138,8 @@ page.beside("beyond_foundation-adapters", remedies.trade_off, remedies.gains)
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["model", "ood_level"])[["id_accuracy", "ood_accuracy"]].mean()
+
+# %% tags=["remove-cell"]
+page.finish(results)

@@ -29,6 +29,7 @@
 # `multi-domain-corrected`.
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a table with path, label and domain; None is the built-in example
 label_column = None
@@ -52,7 +53,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -61,17 +62,19 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import explorers, grids, remedies
+from medlib.book import explorers
+from medlib.grid import figures, remedies
+from medlib.page import Page, parameters
 
-page = Page(studies.BeyondShortcut, globals())
+study = studies.BeyondShortcut(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data
 
 # %%
 page.dataset()
-page.show("counts", grids.counts(page.study.manifest))
+page.figure("counts", figures.counts(study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost
@@ -80,7 +83,8 @@ page.show("counts", grids.counts(page.study.manifest))
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## A gain, or only a trade?
@@ -90,21 +94,21 @@ page.train()
 # rise in that mean is a gain.
 
 # %%
-page.result("trade_off", remedies.trade_off)
-page.result("gains", remedies.gains)
-page.result("target", remedies.target)
+page.figure("trade_off", remedies.trade_off(results))
+page.table("gains", remedies.gains(results))
+page.table("target", remedies.target(results))
 
 # %% [markdown]
 # Cells differ far more than models do.
 
 # %%
-page.result("held_out_recall", grids.held_out_recall)
+page.figure("held_out_recall", figures.held_out_recall(results))
 
 # %% [markdown]
 # Choose another amount of data, or another level:
 
 # %%
-page.result("explorer", explorers.grid)
+page.show(explorers.grid(results))
 
 # %% [markdown]
 # ## How the default was chosen
@@ -168,4 +172,8 @@ page.beside("beyond_shortcut-vqamed", remedies.trade_off, remedies.target)
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["model", "ood_level"])[["id_accuracy", "ood_accuracy"]].mean()
+
+# %% tags=["remove-cell"]
+page.finish(results)

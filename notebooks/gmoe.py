@@ -19,6 +19,7 @@
 # Does the gate help? And if two experts beat one, is it because the second is medical?
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a dataset's folder, a folder of class folders or a table; or a list of them
 methods = None  # None is those of Table 4
@@ -49,7 +50,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -58,10 +59,12 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import benchmark_tables, comparisons, explorers
+from medlib.book import explorers
+from medlib.page import Page, parameters
+from medlib.tasks import figures, tables
 
-page = Page(studies.GMoE, globals())
+study = studies.GMoE(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data
@@ -82,7 +85,8 @@ page.dataset()
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## Table 4, ours and the paper's
@@ -91,8 +95,8 @@ page.train()
 # out the second backbone, as ours does; that costs about another 1X.
 
 # %%
-page.result("table_4", benchmark_tables.by_model)
-page.show("table_4_published", benchmark_tables.published(4))
+page.table("table_4", tables.by_model(results))
+page.table("table_4_published", tables.published(4))
 
 # %% [markdown]
 # ## Is the lead real?
@@ -101,11 +105,11 @@ page.show("table_4_published", benchmark_tables.published(4))
 # second backbone, not medical pretraining.
 
 # %%
-page.result("scores_by_method", comparisons.scores)
+page.figure("scores_by_method", figures.scores(results))
 
 # %% tags=["hide-output"]
-page.result("leads", benchmark_tables.leads, within=["task"], over="gmoe")
-page.summary()
+page.table("leads", tables.leads(results, within=["task"], over="gmoe"))
+page.show(results.summary())
 
 # %% [markdown]
 # ## What do the gates learn?
@@ -113,8 +117,8 @@ page.summary()
 # Gates that stay near one half make GMoE a plain average of its experts. Mind the axis's scale.
 
 # %%
-page.result("gates", comparisons.gates)
-page.result("explorer", explorers.gates)
+page.figure("gates", figures.gates(results))
+page.show(explorers.gates(results))
 
 # %% [markdown]
 # ## What it means
@@ -127,7 +131,7 @@ page.result("explorer", explorers.gates)
 # a lead of that size needs before it can be believed.
 
 # %%
-page.verdicts()
+page.verdicts(results)
 
 # %% [markdown]
 # ## Departures from the paper
@@ -151,4 +155,8 @@ page.verdicts()
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["task", "method", "metric"]).score.agg(["mean", "std"])
+
+# %% tags=["remove-cell"]
+page.finish(results)

@@ -28,6 +28,7 @@
 # over the cells that have test images.
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a folder with the 2022 or 2023 release or ROCOv2, or a table
 organs = None  # names or concept IDs, or a mapping from names to IDs; None is the paper's nine
@@ -52,7 +53,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -61,10 +62,12 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import curves, explorers, grids
+from medlib.book import explorers
+from medlib.grid import curves, figures
+from medlib.page import Page, parameters
 
-page = Page(studies.ImageCLEF, globals())
+study = studies.ImageCLEF(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data (Figures 1c and 2d)
@@ -76,7 +79,7 @@ page = Page(studies.ImageCLEF, globals())
 # %%
 page.dataset()
 page.examples("figure_1c")
-page.show("figure_2d", grids.counts(page.study.manifest))
+page.figure("figure_2d", figures.counts(study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost
@@ -90,7 +93,8 @@ page.show("figure_2d", grids.counts(page.study.manifest))
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## Can other modalities teach a missing organ? (Figure 10)
@@ -100,22 +104,22 @@ page.train()
 # hundreds, so expect noisy scores.
 
 # %%
-page.result("figure_10", curves.auc_by_level)
-page.summary()
-page.result("held_out_recall", grids.held_out_recall)
+page.figure("figure_10", curves.auc_by_level(results))
+page.show(results.summary())
+page.figure("held_out_recall", figures.held_out_recall(results))
 
 # %% [markdown]
 # Choose another amount of data, or another level:
 
 # %%
-page.result("explorer", explorers.grid)
+page.show(explorers.grid(results))
 
 # %% [markdown]
 # ## Does the lead depend on the amount of data? (Figures 11 and C.1)
 
 # %%
-page.result("figure_11", curves.differences)
-page.result("figure_c1", curves.accuracy_by_amount)
+page.figure("figure_11", curves.differences(results))
+page.figure("figure_c1", curves.accuracy_by_amount(results))
 
 # %% [markdown]
 # ## What it means
@@ -126,7 +130,7 @@ page.result("figure_c1", curves.accuracy_by_amount)
 # it as a small trial of the method, not as a test of the paper's result at 224 px.
 
 # %%
-page.verdicts()
+page.verdicts(results)
 
 # %% [markdown]
 # ## Departures from the paper
@@ -149,4 +153,8 @@ page.verdicts()
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["model", "ood_level"])[["id_accuracy", "ood_accuracy"]].mean()
+
+# %% tags=["remove-cell"]
+page.finish(results)

@@ -22,6 +22,7 @@
 # $$n_c \;\to\; \min(n_c, m).$$
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a folder of Organ{A,C,S}MNIST files, or a table; None downloads the files
 label_column = None
@@ -46,7 +47,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -55,10 +56,11 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import curves, grids
+from medlib.grid import curves, figures
+from medlib.page import Page, parameters
 
-page = Page(studies.MedMNISTResampling, globals())
+study = studies.MedMNISTResampling(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data
@@ -66,7 +68,7 @@ page = Page(studies.MedMNISTResampling, globals())
 # %%
 page.dataset()
 page.examples("examples")
-page.show("counts", grids.counts(page.study.manifest))
+page.figure("counts", figures.counts(study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost
@@ -75,11 +77,12 @@ page.show("counts", grids.counts(page.study.manifest))
 # then thinned by the sampling percentage, and no cell is held out.
 
 # %%
-page.show("distributions", grids.largest_amounts(page.study.make_design()))
+page.figure("distributions", figures.largest_amounts(study.design()))
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## Does balance change the comparison? (Figure 9)
@@ -88,8 +91,8 @@ page.train()
 # heights: at one percentage, the uniform distribution has fewer images.
 
 # %%
-page.result("figure_9", curves.accuracy_by_series)
-page.summary()
+page.figure("figure_9", curves.accuracy_by_series(results))
+page.show(results.summary())
 
 # %% [markdown]
 # ## What it means
@@ -100,7 +103,7 @@ page.summary()
 # [A fair race](beyond_fair_specialists.ipynb) measures what those steps are worth.
 
 # %%
-page.verdicts()
+page.verdicts(results)
 
 # %% [markdown]
 # ## Departures from the paper
@@ -125,4 +128,8 @@ page.verdicts()
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["model", "ood_level"])[["id_accuracy", "ood_accuracy"]].mean()
+
+# %% tags=["remove-cell"]
+page.finish(results)

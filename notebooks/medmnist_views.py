@@ -35,6 +35,7 @@
 # Each cell is held out in turn, and the scores are averaged.
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a folder of Organ{A,C,S}MNIST files, or a table; None downloads the files
 label_column = None
@@ -57,7 +58,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -66,10 +67,12 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import curves, explorers, grids
+from medlib.book import explorers
+from medlib.grid import curves, figures
+from medlib.page import Page, parameters
 
-page = Page(studies.MedMNISTViews, globals())
+study = studies.MedMNISTViews(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data (Figures 1b and 2c)
@@ -77,7 +80,7 @@ page = Page(studies.MedMNISTViews, globals())
 # %%
 page.dataset()
 page.examples("figure_1b")
-page.show("figure_2c", grids.counts(page.study.manifest))
+page.figure("figure_2c", figures.counts(study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost
@@ -89,7 +92,8 @@ page.show("figure_2c", grids.counts(page.study.manifest))
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## Can other views teach a missing organ? (Figure 7)
@@ -99,15 +103,15 @@ page.train()
 # multi-domain model against chance as well.
 
 # %%
-page.result("figure_7", curves.auc_by_level)
-page.summary()
-page.result("held_out_recall", grids.held_out_recall)
+page.figure("figure_7", curves.auc_by_level(results))
+page.show(results.summary())
+page.figure("held_out_recall", figures.held_out_recall(results))
 
 # %% [markdown]
 # Choose another amount of data, or another level:
 
 # %%
-page.result("explorer", explorers.grid)
+page.show(explorers.grid(results))
 
 # %% [markdown]
 # ## Does more data close the gap? (Figures 8 and B.1)
@@ -116,8 +120,8 @@ page.result("explorer", explorers.grid)
 # say that it supplies something that more images of the same view cannot.
 
 # %%
-page.result("figure_8", curves.differences)
-page.result("figure_b1", curves.accuracy_by_amount)
+page.figure("figure_8", curves.differences(results))
+page.figure("figure_b1", curves.accuracy_by_amount(results))
 
 # %% [markdown]
 # ## View by view (Figures B.2 to B.4)
@@ -126,9 +130,9 @@ page.result("figure_b1", curves.accuracy_by_amount)
 # held-out cell's view only.
 
 # %% tags=["hide-output"]
-page.result("figure_b2", curves.auc_by_level, by_view=True)
-page.result("figure_b3", curves.differences, by_view=True)
-page.result("figure_b4", curves.accuracy_by_amount, by_view=True)
+page.figure("figure_b2", curves.auc_by_level(results, by_view=True))
+page.figure("figure_b3", curves.differences(results, by_view=True))
+page.figure("figure_b4", curves.accuracy_by_amount(results, by_view=True))
 
 # %% [markdown]
 # ## What it means
@@ -142,7 +146,7 @@ page.result("figure_b4", curves.accuracy_by_amount, by_view=True)
 # [A fair race](beyond_fair_specialists.ipynb) asks how much of the lead is only longer training.
 
 # %%
-page.verdicts()
+page.verdicts(results)
 
 # %% [markdown]
 # ## Departures from the paper
@@ -166,4 +170,8 @@ page.verdicts()
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["model", "ood_level"])[["id_accuracy", "ood_accuracy"]].mean()
+
+# %% tags=["remove-cell"]
+page.finish(results)

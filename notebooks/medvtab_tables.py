@@ -30,6 +30,7 @@
 # | Prompts | $B_l([p_l, x])$ | the tokens $p_l$ | `vpt-shallow`, `vpt-deep`, `gapt`, `lspt` |
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a dataset, a list of them, or a folder of published ones
 methods = None  # None is the seven of the paper's tables
@@ -59,7 +60,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -68,10 +69,12 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import benchmark_tables, comparisons, datasets, explorers
+from medlib.book import datasets, explorers
+from medlib.page import Page, parameters
+from medlib.tasks import figures, tables
 
-page = Page(studies.MedVTABTables, globals())
+study = studies.MedVTABTables(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data
@@ -88,8 +91,8 @@ page.dataset()
 # this page runs each one that it finds there.
 
 # %% tags=["hide-output"]
-page.show("table_10", datasets.overview(page.study.dataset_facts()))
-page.show("figure_2", datasets.diversity())
+page.table("table_10", datasets.overview(study.dataset_facts()))
+page.figure("figure_2", datasets.diversity())
 
 # %% [markdown]
 # ## The plan and its cost
@@ -102,7 +105,8 @@ page.show("figure_2", datasets.diversity())
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## How much does freezing cost?
@@ -112,13 +116,13 @@ page.train()
 # linear head on the same test patients.
 
 # %%
-page.result("scores_by_method", comparisons.scores)
-page.result("explorer", explorers.methods)
-page.summary()
+page.figure("scores_by_method", figures.scores(results))
+page.show(explorers.methods(results))
+page.show(results.summary())
 
 # %% tags=["hide-output"]
-page.result("leads", benchmark_tables.leads, within=["task", "backbone"], over="linear")
-page.result("recall_by_class", benchmark_tables.recalls)
+page.table("leads", tables.leads(results, within=["task", "backbone"], over="linear"))
+page.table("recall_by_class", tables.recalls(results))
 
 # %% [markdown]
 # ## Tables 1 to 3, ours and the paper's
@@ -127,12 +131,14 @@ page.result("recall_by_class", benchmark_tables.recalls)
 # numbers.
 
 # %%
-for number in 1, 2, 3:
-    page.result(f"table_{number}", benchmark_tables.by_modality, number=number)
+page.table("table_1", tables.by_modality(results, number=1))
+page.table("table_2", tables.by_modality(results, number=2))
+page.table("table_3", tables.by_modality(results, number=3))
 
 # %% tags=["hide-output"]
-for number in 1, 2, 3:
-    page.show(f"table_{number}_published", benchmark_tables.published(number))
+page.table("table_1_published", tables.published(1))
+page.table("table_2_published", tables.published(2))
+page.table("table_3_published", tables.published(3))
 
 # %% [markdown]
 # ## Two backbones on six tasks
@@ -141,7 +147,7 @@ for number in 1, 2, 3:
 # backbones and more tasks for them.
 
 # %%
-page.beside("medvtab_tables-cached", comparisons.scores, benchmark_tables.by_model)
+page.beside("medvtab_tables-cached", figures.scores, tables.by_model)
 
 # %% [markdown]
 # ## What it means
@@ -152,12 +158,12 @@ page.beside("medvtab_tables-cached", comparisons.scores, benchmark_tables.by_mod
 # few hundred images and steps, which is the setting that suits it least.
 
 # %%
-page.verdicts()
+page.verdicts(results)
 
 # %% [markdown]
 # ## Departures from the paper
 #
-# LSPT is a reconstruction. Linear heads train on four fixed views of each image, so that their
+# LSPT is a reconstruction. Linear heads train on four fixed copies of each image, so that their
 # features can be cached. [Departures](../departures.md) lists what the paper leaves open.
 
 # %% [markdown]
@@ -174,4 +180,8 @@ page.verdicts()
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["task", "method", "metric"]).score.agg(["mean", "std"])
+
+# %% tags=["remove-cell"]
+page.finish(results)

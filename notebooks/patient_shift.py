@@ -27,6 +27,7 @@
 # No image is in two columns, so any gap between the two test scores is owed to the patient.
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # the malaria cells' folder, or a table with patients
 prompt_lengths = None  # the paper's rows are 1, 5, 20, 45, 80 and 187
@@ -60,7 +61,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -69,10 +70,11 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import benchmark_tables, comparisons
+from medlib.page import Page, parameters
+from medlib.tasks import figures, tables
 
-page = Page(studies.PatientShift, globals())
+study = studies.PatientShift(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data
@@ -94,14 +96,15 @@ page.dataset()
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## One group of patients, split several ways (Table 7)
 
 # %%
-page.result("table_7", benchmark_tables.by_patients, number=7)
-page.show("table_7_published", benchmark_tables.published(7))
+page.table("table_7", tables.by_patients(results, number=7))
+page.table("table_7_published", tables.published(7))
 
 # %% [markdown]
 # ## One model, more unseen patients (Table 8)
@@ -109,8 +112,8 @@ page.show("table_7_published", benchmark_tables.published(7))
 # The model is the same in every column, so they can differ only by which patients are scored.
 
 # %%
-page.result("table_8", benchmark_tables.by_patients, number=8)
-page.show("table_8_published", benchmark_tables.published(8))
+page.table("table_8", tables.by_patients(results, number=8))
+page.table("table_8_published", tables.published(8))
 
 # %% [markdown]
 # ## More seen patients, the same unseen ones (Table 9)
@@ -119,16 +122,16 @@ page.show("table_8_published", benchmark_tables.published(8))
 # **control** gives every column as many images as the smallest, so that only their variety changes.
 
 # %%
-page.result("table_9", benchmark_tables.by_patients, number=9)
-page.result("table_9_control", benchmark_tables.by_patients, number=9, images="equal")
-page.show("table_9_published", benchmark_tables.published(9))
-page.result("patients", comparisons.patients)
+page.table("table_9", tables.by_patients(results, number=9))
+page.table("table_9_control", tables.by_patients(results, number=9, images="equal"))
+page.table("table_9_published", tables.published(9))
+page.figure("patients", figures.patients(results))
 
 # %% [markdown]
 # Each group of unseen patients against the same model's seen patients:
 
 # %% tags=["hide-output"]
-page.result("leads", benchmark_tables.leads, within=["prompt_length", "images", "seen_patients"])
+page.table("leads", tables.leads(results, within=["prompt_length", "images", "seen_patients"]))
 
 # %% [markdown]
 # ## What it means
@@ -139,7 +142,7 @@ page.result("leads", benchmark_tables.leads, within=["prompt_length", "images", 
 # steps that more patients bring.
 
 # %%
-page.verdicts()
+page.verdicts(results)
 
 # %% [markdown]
 # ## Departures from the paper
@@ -161,4 +164,8 @@ page.verdicts()
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["task", "method", "metric"]).score.agg(["mean", "std"])
+
+# %% tags=["remove-cell"]
+page.finish(results)

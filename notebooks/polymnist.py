@@ -28,6 +28,7 @@
 # and **ID accuracy** the mean recall of the others.
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # MNIST's IDX files, the released PolyMNIST, or a table; None downloads MNIST
 backgrounds = None  # your own photographs, one for each modality: a folder or a list
@@ -54,7 +55,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -63,11 +64,12 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import curves, explorers, grids
+from medlib.book import explorers
+from medlib.grid import curves, figures
+from medlib.page import Page, parameters
 
-page = Page(studies.PolyMNIST, globals())
-study = page.study
+study = studies.PolyMNIST(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data (Figure 1a)
@@ -78,7 +80,7 @@ study = page.study
 # %%
 page.dataset()
 page.examples("figure_1a")
-page.show("counts", grids.counts(study.manifest))
+page.figure("counts", figures.counts(study.manifest))
 
 # %% [markdown]
 # ## Making the data uneven (Figures 2a, 2b and A.1)
@@ -90,10 +92,10 @@ page.show("counts", grids.counts(study.manifest))
 
 # %%
 example = study.uneven_amount("d5_m2_s3")
-page.show("figure_2a", grids.marginals(study.manifest, example))
-page.show("figure_2b", grids.hold_out(study.manifest, example, cell=(2, 3), level=75))
+page.figure("figure_2a", figures.marginals(study.manifest, example))
+page.figure("figure_2b", figures.hold_out(study.manifest, example, cell=(2, 3), level=75))
 uneven = [amount for amount in study.amounts() if amount.series == "uneven"]
-page.show("figure_a1", grids.amounts(study.manifest, uneven))
+page.figure("figure_a1", figures.amounts(study.manifest, uneven))
 
 # %% [markdown]
 # ## The plan and its cost
@@ -106,7 +108,8 @@ page.show("figure_a1", grids.amounts(study.manifest, uneven))
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## Can more images replace other domains? (Figure 3)
@@ -115,15 +118,15 @@ page.train()
 # but not on the held-out cell (**OOD**), where only the multi-domain model holds up.
 
 # %%
-page.result("figure_3", curves.auc_by_level, series="uneven")
-page.summary()
-page.result("held_out_recall", grids.held_out_recall)
+page.figure("figure_3", curves.auc_by_level(results, series="uneven"))
+page.show(results.summary())
+page.figure("held_out_recall", figures.held_out_recall(results))
 
 # %% [markdown]
 # Choose another amount of data, or another level:
 
 # %%
-page.result("explorer", explorers.grid)
+page.show(explorers.grid(results))
 
 # %% [markdown]
 # ## Distribution by distribution (Figures 4 and 5)
@@ -133,8 +136,8 @@ page.result("explorer", explorers.grid)
 # listed apart.
 
 # %%
-page.result("figure_4", curves.differences, series="uneven")
-page.result("figure_5", curves.accuracy_by_amount, series="uneven")
+page.figure("figure_4", curves.differences(results, series="uneven"))
+page.figure("figure_5", curves.accuracy_by_amount(results, series="uneven"))
 
 # %% [markdown]
 # ## The same with even cells (Figure A.2)
@@ -142,7 +145,7 @@ page.result("figure_5", curves.accuracy_by_amount, series="uneven")
 # If the pattern survives when every cell has equally many images, it does not come from imbalance.
 
 # %%
-page.result("figure_a2", curves.auc_by_level, series="uniform")
+page.figure("figure_a2", curves.auc_by_level(results, series="uniform"))
 
 # %% [markdown]
 # ## What it means
@@ -158,7 +161,7 @@ page.result("figure_a2", curves.auc_by_level, series="uniform")
 # The ordinary specialists' low ID accuracy says less: on so few images they take very few steps.
 
 # %%
-page.verdicts()
+page.verdicts(results)
 
 # %% [markdown]
 # ## Departures from the paper
@@ -181,4 +184,8 @@ page.verdicts()
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["model", "ood_level"])[["id_accuracy", "ood_accuracy"]].mean()
+
+# %% tags=["remove-cell"]
+page.finish(results)

@@ -26,6 +26,7 @@
 # The two members of a class now share a label and nothing else.
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # MNIST's IDX files, the released PolyMNIST, or a table; None downloads MNIST
 backgrounds = None  # your own photographs, one for each modality: a folder or a list
@@ -50,7 +51,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -59,10 +60,11 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import curves, grids
+from medlib.grid import curves, figures
+from medlib.page import Page, parameters
 
-page = Page(studies.PolyMNISTControl, globals())
+study = studies.PolyMNISTControl(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data
@@ -70,7 +72,7 @@ page = Page(studies.PolyMNISTControl, globals())
 # %%
 page.dataset()
 page.examples("examples")
-page.show("counts", grids.counts(page.study.manifest))
+page.figure("counts", figures.counts(study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost
@@ -82,7 +84,8 @@ page.show("counts", grids.counts(page.study.manifest))
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## Does recall fall to chance? (Figure 6)
@@ -92,8 +95,8 @@ page.train()
 # that resembles its partner, as 4 does 9, can stay far above chance while others fall to zero.
 
 # %%
-page.result("figure_6", curves.recall_by_level)
-page.summary()
+page.figure("figure_6", curves.recall_by_level(results))
+page.show(results.summary())
 
 # %% [markdown]
 # ## What it means
@@ -103,7 +106,7 @@ page.summary()
 # what the domains share.
 
 # %%
-page.verdicts()
+page.verdicts(results)
 
 # %% [markdown]
 # ## Departures from the paper
@@ -126,4 +129,8 @@ page.verdicts()
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["model", "ood_level"])[["id_accuracy", "ood_accuracy"]].mean()
+
+# %% tags=["remove-cell"]
+page.finish(results)

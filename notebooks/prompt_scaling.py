@@ -25,6 +25,7 @@
 # Only $k$ changes from one row to the next.
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a dataset's folder, a folder of class folders or a table; or a list of them
 prompt_lengths = None  # None is 1, 5, 20, 45, 80 and 187
@@ -55,7 +56,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -64,10 +65,11 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import benchmark_tables, comparisons
+from medlib.page import Page, parameters
+from medlib.tasks import figures, tables
 
-page = Page(studies.PromptScaling, globals())
+study = studies.PromptScaling(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data
@@ -88,7 +90,8 @@ page.dataset()
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## The scaling curve (Table 5)
@@ -97,21 +100,21 @@ page.train()
 # only if the intervals are narrower still.
 
 # %%
-page.result("scaling", comparisons.scaling)
-page.result("table_5", benchmark_tables.by_prompt_length)
-page.show("table_5_published", benchmark_tables.published(5))
-page.result("leads_of_length", benchmark_tables.leads, within=["task", "backbone"])
+page.figure("scaling", figures.scaling(results))
+page.table("table_5", tables.by_prompt_length(results))
+page.table("table_5_published", tables.published(5))
+page.table("leads_of_length", tables.leads(results, within=["task", "backbone"]))
 
 # %% [markdown]
 # ## Medical against general pretraining (Table 6)
 
 # %%
-page.result("table_6", benchmark_tables.by_pretraining)
-page.show("table_6_published", benchmark_tables.published(6))
-page.result("leads_of_backbone", benchmark_tables.leads, within=["task", "prompt_length"])
+page.table("table_6", tables.by_pretraining(results))
+page.table("table_6_published", tables.published(6))
+page.table("leads_of_backbone", tables.leads(results, within=["task", "prompt_length"]))
 
 # %% tags=["hide-output"]
-page.summary()
+page.show(results.summary())
 
 # %% [markdown]
 # ## What it means
@@ -121,7 +124,7 @@ page.summary()
 # with few prompts and level with many. It was tuned on radiographs, and the task is microscopy.
 
 # %%
-page.verdicts()
+page.verdicts(results)
 
 # %% [markdown]
 # ## Departures from the paper
@@ -142,4 +145,8 @@ page.verdicts()
 page.paper_cost()
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["task", "method", "metric"]).score.agg(["mean", "std"])
+
+# %% tags=["remove-cell"]
+page.finish(results)

@@ -35,6 +35,7 @@
 # on all the other cells (**ID accuracy**, for in distribution).
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a CSV table with path, label and domain; None is the built-in example
 label_column = None
@@ -50,6 +51,7 @@ epochs = None
 image_size = None
 batch_size = None
 learning_rates = None  # with several, validation chooses
+methods = None  # such as linear or lora, on a ViT; None is the paper's ResNet
 backbone = None  # a timm model, or a folder that holds one
 window = None  # for CT: lung, mediastinum, abdomen, liver, brain or bone
 views = None  # for volumes: from axial, coronal and sagittal
@@ -57,7 +59,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -66,10 +68,12 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import answer, curves, explorers, grids
+from medlib.book import explorers
+from medlib.grid import answer, curves, figures
+from medlib.page import Page, parameters
 
-page = Page(studies.YourGrid, globals())
+study = studies.YourGrid(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data
@@ -79,7 +83,7 @@ page = Page(studies.YourGrid, globals())
 # %%
 page.dataset()
 page.examples("examples")
-page.show("counts", grids.counts(page.study.manifest))
+page.figure("counts", figures.counts(study.manifest))
 
 # %% [markdown]
 # ## The plan and its cost
@@ -92,7 +96,8 @@ page.show("counts", grids.counts(page.study.manifest))
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## Can other domains teach a missing class?
@@ -102,20 +107,20 @@ page.train()
 # clears that line only if it carries the class over from other domains.
 
 # %%
-page.result("auc_by_level", curves.auc_by_level)
-page.summary()
+page.figure("auc_by_level", curves.auc_by_level(results))
+page.show(results.summary())
 
 # %% [markdown]
 # An average can hide cells that transfer well beside cells that do not transfer at all.
 
 # %%
-page.result("held_out_recall", grids.held_out_recall)
+page.figure("held_out_recall", figures.held_out_recall(results))
 
 # %% [markdown]
 # Choose another amount of data, or another level:
 
 # %%
-page.result("explorer", explorers.grid)
+page.show(explorers.grid(results))
 
 # %% [markdown]
 # ## How much does the amount of data matter?
@@ -124,8 +129,8 @@ page.result("explorer", explorers.grid)
 # few. A band that includes zero means that this study cannot tell the two models apart.
 
 # %%
-page.result("differences", curves.differences)
-page.result("accuracy_by_amount", curves.accuracy_by_amount)
+page.figure("differences", curves.differences(results))
+page.figure("accuracy_by_amount", curves.accuracy_by_amount(results))
 
 # %% [markdown]
 # ## Domain by domain
@@ -134,9 +139,9 @@ page.result("accuracy_by_amount", curves.accuracy_by_amount)
 # classes of that domain only.
 
 # %% tags=["hide-output"]
-page.result("auc_by_level_by_domain", curves.auc_by_level, by_view=True)
-page.result("differences_by_domain", curves.differences, by_view=True)
-page.result("accuracy_by_amount_by_domain", curves.accuracy_by_amount, by_view=True)
+page.figure("auc_by_level_by_domain", curves.auc_by_level(results, by_view=True))
+page.figure("differences_by_domain", curves.differences(results, by_view=True))
+page.figure("accuracy_by_amount_by_domain", curves.accuracy_by_amount(results, by_view=True))
 
 # %% [markdown]
 # ## Before you rely on this
@@ -156,9 +161,13 @@ page.result("accuracy_by_amount_by_domain", curves.accuracy_by_amount, by_view=T
 # `multi-domain-corrected` to `models` and compare.
 
 # %%
-recommendation = page.study.recommendation
-page.result("answer", answer.answer, recommendation=recommendation)
-page.result("weakest_cells", answer.weakest_cells, recommendation=recommendation)
+recommendation = study.recommendation
+page.notes("answer", answer.answer(results, recommendation))
+page.table("weakest_cells", answer.weakest_cells(results, recommendation))
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["model", "ood_level"])[["id_accuracy", "ood_accuracy"]].mean()
+
+# %% tags=["remove-cell"]
+page.finish(results)

@@ -31,6 +31,7 @@
 # | Test | Nothing. It only describes the choice |
 
 # %% tags=["parameters", "hide-input"]
+# Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a folder of class folders, or a table; None is the built-in example
 methods = None  # None is all, but moe and gmoe only with a medical_backbone or the paper preset
@@ -61,7 +62,7 @@ slices = None  # of each view of a volume
 leaks = None  # drop or keep
 device = None  # auto, cpu, cuda or cuda:N
 precision = None  # mixed or float32
-workers = None
+workers = None  # 0 trains in this process
 slurm = None  # sbatch options, such as {partition: gpu, gres: "gpu:1", jobs: 8}
 out = None  # folder for figures and tables
 store = None  # folder for finished runs and caches
@@ -70,10 +71,11 @@ recorded = False  # draw the page from the book's tables, with no data
 
 # %%
 from medlib import studies
-from medlib.page import Page
-from medlib.report import benchmark_tables, comparisons, diagnosis, grids
+from medlib.page import Page, parameters
+from medlib.tasks import diagnosis, figures, tables
 
-page = Page(studies.YourTask, globals())
+study = studies.YourTask(**parameters())
+page = Page(study)
 
 # %% [markdown]
 # ## The data, as the model sees it
@@ -83,8 +85,8 @@ page = Page(studies.YourTask, globals())
 
 # %%
 page.dataset()
-page.show("counts", grids.class_counts(page.study.manifests[0]))
-page.show("inputs", page.study.preview())
+page.figure("counts", figures.class_counts(study.manifests[0]))
+page.figure("inputs", study.preview())
 
 # %% [markdown]
 # ## The plan and its cost
@@ -93,7 +95,8 @@ page.show("inputs", page.study.preview())
 page.plan()
 
 # %% tags=["remove-stderr"]
-page.train()
+results = study.run(allow_failures=True)
+page.trainings(results)
 
 # %% [markdown]
 # ## Which method?
@@ -102,25 +105,25 @@ page.train()
 # cheaper to train and to keep.
 
 # %%
-page.result("verdict", diagnosis.verdict)
-page.result("scores_by_method", comparisons.scores)
-page.summary()
-page.result("recall_by_class", benchmark_tables.recalls)
+page.show(diagnosis.verdict(results))
+page.figure("scores_by_method", figures.scores(results))
+page.show(results.summary())
+page.table("recall_by_class", tables.recalls(results))
 
 # %% [markdown]
 # A validation score that is still rising at the last epoch asks for more `epochs`. One that peaks
 # early while the loss goes on falling asks for more images.
 
 # %%
-page.result("learning_curves", comparisons.learning_curves)
+page.figure("learning_curves", figures.learning_curves(results))
 
 # %% [markdown]
 # ## Where does the chosen model fail?
 
 # %%
-page.result("confusion", diagnosis.confusion)
-page.result("scores_by_domain", diagnosis.by_domain)
-page.result("worst_errors", diagnosis.worst_errors)
+page.figure("confusion", diagnosis.confusion(results))
+page.table("scores_by_domain", diagnosis.by_domain(results))
+page.figure("worst_errors", diagnosis.worst_errors(results))
 
 # %% [markdown]
 # ## Can its probabilities be trusted?
@@ -130,8 +133,8 @@ page.result("worst_errors", diagnosis.worst_errors)
 # likeliest class, so apply such a threshold to the probabilities that it prints.
 
 # %%
-page.result("calibration", diagnosis.calibration)
-page.result("threshold", diagnosis.operating_point, positive=page.study.parameters.positive_label)
+page.figure("calibration", diagnosis.calibration(results))
+page.table("threshold", diagnosis.operating_point(results, positive=study.positive_label))
 
 # %% [markdown]
 # ## Before you rely on this
@@ -142,4 +145,8 @@ page.result("threshold", diagnosis.operating_point, positive=page.study.paramete
 #   `-p dry_run true` shows the cost first.
 
 # %% tags=["remove-cell"]
-page.finish()
+# Every table is a DataFrame, for questions of your own.
+results.scores.groupby(["task", "method", "metric"]).score.agg(["mean", "std"])
+
+# %% tags=["remove-cell"]
+page.finish(results)

@@ -10,7 +10,7 @@ from hypothesis import settings
 
 from benchmarks.invented import write_backbone
 from medlib.data.pixels import PixelCache
-from medlib.models.checkpoints import find_vit
+from medlib.models.vit_files import find_vit
 from medlib.spec import Preprocessing
 from medlib.store import Store
 from medlib.studies import YourTask
@@ -19,6 +19,13 @@ from tests.helpers import ROOT, AnyGrid, write_table
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # as in a worker
+SLOW = "book/test_notebooks", "book/test_site", "sweep/", "test_damage", "test_out", "test_predict"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared" in item.fixturenames or item.nodeid.removeprefix("tests/").startswith(SLOW):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

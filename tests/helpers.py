@@ -14,10 +14,9 @@ from PIL import Image
 
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import INDEX, Pixels
+from medlib.grid.study import GridStudy
 from medlib.spec import Preprocessing
 from medlib.store import Record
-from medlib.studies.grid import GridStudy
-from medlib.studies.parameters import GridParameters
 from medlib.train import loop
 from medlib.train.turns import finish
 
@@ -31,7 +30,6 @@ class AnyGrid(GridStudy):
     """`your_grid`, less the model that it ends by saving."""
 
     name = "any_grid"
-    parameter_type = GridParameters
 
 
 def train(job):
@@ -91,20 +89,6 @@ def store_predictions(study, predict, validation_score=lambda run: 0.5, skip=())
             sizes = {"trainable": 5, "head": 1, "backbone": 9, "width": 2, "peak_bytes": 1}
             record = Record(history, 1, 1.0, sizes, {"hardware": "none"})
             study.store.save(key, logits, record)
-
-
-def write_organs(folder, counts, suffix="", side=28):
-    """`counts[view letter][split]` is a list of each organ's images."""
-    folder.mkdir(exist_ok=True)
-    rng = np.random.default_rng(0)
-    for view, splits in counts.items():
-        arrays = {}
-        for split, sizes in splits.items():
-            labels = np.repeat(np.arange(len(sizes)), sizes).astype(np.uint8)
-            arrays[f"{split}_labels"] = labels[:, None]
-            arrays[f"{split}_images"] = rng.integers(0, 256, (len(labels), side, side), np.uint8)
-        np.savez(folder / f"organ{view}mnist{suffix}.npz", **arrays)
-    return folder
 
 
 SMALL_ORGANS = {view: {"train": [6] * 11, "val": [2] * 11, "test": [2] * 11} for view in "acs"}

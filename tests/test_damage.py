@@ -41,7 +41,7 @@ def clean(tmp_path_factory, tiny_vits):
     folder = tmp_path_factory.mktemp("clean")
     settings = {"data": write_table(folder / "scans"), "backbone": str(tiny_vits["general"])}
     settings |= {"methods": ["linear"], "image_size": 32, "epochs": 2, "device": "cpu"}
-    settings |= {"workers": 1, "store": folder / "store", "out": folder / "out"}
+    settings |= {"workers": 0, "store": folder / "store", "out": folder / "out"}
     study = YourTask(**settings)
     study.cost()
     return settings, study.run().scores, predict(study.out / "model", folder / "scans/images")

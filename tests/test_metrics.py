@@ -7,7 +7,7 @@ from sklearn import metrics as reference
 from sklearn.utils.class_weight import compute_class_weight
 
 from medlib import metrics
-from medlib.report.diagnosis import best_threshold, calibration_bins
+from medlib.tasks.diagnosis import best_threshold, calibration_bins
 from medlib.train.objective import balancing_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")

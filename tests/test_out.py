@@ -27,7 +27,7 @@ def finish(study, **options):
 
 @pytest.fixture
 def task(miniature_task, table):
-    settings = miniature_task | {"data": table, "methods": ["linear"], "workers": 1}
+    settings = miniature_task | {"data": table, "methods": ["linear"], "workers": 0}
     return lambda kind=YourTask, **changes: kind(**settings | changes)
 
 
@@ -107,10 +107,11 @@ def test_a_folder_of_the_last_release_counts_as_medlibs_own(task, earlier, tmp_p
 def test_one_study_uses_a_folder_at_a_time(make_study, monkeypatch):
     first, second = make_study(), make_study(seeds=[7])
     store_predictions(second, lambda run, targets: targets)
-    monkeypatch.setattr(first, "_train", second.run)
+    monkeypatch.setattr("medlib.experiment.study.run_missing", lambda *_: second.run())
 
     with pytest.raises(InputError, match="another study is using"):
         first.run()
+    monkeypatch.undo()
     assert len(second.run().runs) == 15
 
 
@@ -138,7 +139,7 @@ def test_a_full_disk_leaves_the_earlier_results_whole(
 
     monkeypatch.setattr(os, "fsync", fill_up)
     with pytest.raises(RunError, match=r"No space left.*earlier results are unchanged"):
-        task(seeds=second.parameters.seeds).run()
+        task(seeds=second.seeds).run()
     assert contents(tmp_path / "out") == earlier
 
 

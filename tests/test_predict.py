@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from medlib import metrics
-from medlib.data.volumes import VIEWS
+from medlib.data.readers.volumes import VIEWS
 from medlib.errors import InputError
 from medlib.predict import predict
 from medlib.studies import YourGrid, YourTask

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypedDict
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from medlib.data.groups import FEWEST_IDS, coarsest, grouping_of, joined
 from medlib.data.pixels import INDEX, VIEW_NAMES, PixelCache, Pixels
-from medlib.data.volumes import DEFAULT_SLICES, evenly
+from medlib.data.readers.volumes import DEFAULT_SLICES, evenly
 from medlib.errors import InputError, plural, suggest
 from medlib.spec import Preprocessing, first_slices
 
@@ -22,6 +23,17 @@ LABEL_SEPARATOR, UNCERTAIN = "|", "?"
 # Starts a patient that is only a hash. A short ID can be guessed from one, so it is never shown.
 UNNAMED = "unnamed "
 UNUSED = ["path", "line", "why"]
+
+
+class Facts(TypedDict):
+    """What results keep of a dataset. `counts` are each split's images (labels, domains)."""
+
+    images: int
+    labels: Sequence[str]
+    domains: Sequence[str]
+    generated: bool
+    notes: Sequence[str]
+    counts: dict[str, list]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +59,7 @@ class Manifest:
     multi_label: bool = False
     modality: str = ""
     generated: bool = False
+    root: Path = Path()
     unreadable: dict[str, str] = field(default_factory=dict)
     unused: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=UNUSED))
     neighbours: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
@@ -121,15 +134,15 @@ class Manifest:
         note = f"With no known patient, so each counted as its own: {counts}."
         return replace(
             manifest,
-            notes=manifest.notes + (note,) * bool(counts),
+            root=root.absolute(),
+            notes=(*manifest.notes, note) if counts else manifest.notes,
             unreadable={paths[source]: why for source, why in pixels.problems.items()},
         )
 
     @classmethod
-    def of_counts(
-        cls, name: str, labels: Sequence[str], domains: Sequence[str], counts: dict[str, list]
-    ) -> "Manifest":
-        """With no images behind it: only how many each split has (labels, domains)."""
+    def of_facts(cls, name: str, facts: Facts) -> "Manifest":
+        """With no images behind it."""
+        labels, domains, counts = facts["labels"], facts["domains"], facts["counts"]
         cells = pd.MultiIndex.from_product(
             [counts, labels, domains], names=["split", "label", "domain"]
         )
@@ -139,6 +152,22 @@ class Manifest:
         manifest = cls.of(name, rows, Pixels(Path(), index, Preprocessing(), {}))
         kinds = {"label": pd.CategoricalDtype(labels), "domain": pd.CategoricalDtype(domains)}
         return manifest.with_rows(manifest.rows.astype(kinds))
+
+    def facts(self) -> Facts:
+        return {
+            "images": len(self.rows),
+            "labels": self.classes if self.multi_label else self.labels,
+            "domains": self.domains,
+            "generated": self.generated,
+            "notes": self.notes,
+            "counts": {split: counts.tolist() for split, counts in self.counts.items()},
+        }
+
+    def of_several_classes(self) -> "Manifest":
+        if len(np.unique(self.targets, axis=0)) < 2:
+            found = f"one class only, {self.labels[0]!r}" if self.labels else "no images"
+            raise InputError(f"{self.name} has {found}. A classifier needs two classes or more.")
+        return self
 
     @property
     def pixels(self) -> Path:
@@ -198,6 +227,7 @@ class Manifest:
         prefix = f"{folder.as_posix()}/" if folder.parts else ""
         return replace(
             self,
+            root=Path(*self.root.parts[: len(self.root.parts) - len(folder.parts)]),
             rows=self.rows.assign(path=prefix + self.rows.path),
             unused=self.unused.assign(path=prefix + self.unused.path.astype(str)),
             unreadable={prefix + name: why for name, why in self.unreadable.items()},

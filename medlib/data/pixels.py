@@ -15,8 +15,8 @@ import joblib
 import numpy as np
 from numpy.lib.format import write_array_header_1_0
 
-from medlib.data.decode import Box, Contents, decode, files_under, shrink
-from medlib.data.volumes import VIEWS, Unreadable
+from medlib.data.readers.decode import Box, Contents, decode, files_under, shrink
+from medlib.data.readers.volumes import VIEWS, Unreadable
 from medlib.errors import InputError, listing, plural
 from medlib.files import keep_if_sound, sealing, unseal
 from medlib.spec import DECODER_VERSION, Preprocessing, digest_of, settings
@@ -126,7 +126,7 @@ def refuse(problems: dict[str, str]) -> None:
     """Raise one error for all the files that could not be read, if there are any."""
     if problems:
         lines = listing([f"{name} ({why})" for name, why in problems.items()], 200, "\n  ")
-        rest = "\n`medlib audit --json` lists them all." * (len(problems) > 200)
+        rest = "\n`medlib audit --json` lists them all." if len(problems) > 200 else ""
         raise InputError(f"{plural(len(problems), 'image')} could not be read:\n  {lines}{rest}")
 
 

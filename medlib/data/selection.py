@@ -50,10 +50,6 @@ class Quota:
     def whole(self) -> "Listed":
         return self.shuffle.whole
 
-    @property
-    def views(self) -> tuple[str, ...] | None:
-        return Listed(self.shuffle.manifest, self.indices()).views
-
     def __len__(self) -> int:
         return int(self.counts.sum())
 
@@ -81,14 +77,6 @@ class Listed:
     def whole(self) -> "Listed":
         return self
 
-    @property
-    def views(self) -> tuple[str, ...] | None:
-        asked, present = (
-            self.manifest.source.preprocessing.views,
-            self.manifest.rows.view[self.rows],
-        )
-        return tuple(view for view in asked or () if (present == view).any()) or asked
-
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -100,7 +88,9 @@ class Listed:
         positions = manifest.rows.position.to_numpy()[rows]
         volumes = None if manifest.volumes is None else manifest.volumes[rows]
         targets, domains = manifest.targets[rows], manifest.cells[rows] % len(manifest.domains)
-        return Examples(manifest.pixels, positions, targets, domains, self.digest, volumes)
+        views = None if volumes is None else tuple(sorted(set(manifest.rows.view[rows]) - {""}))
+        columns = positions, targets, domains, self.digest, volumes
+        return Examples(manifest.pixels, *columns, views=views or None)
 
 
 def rows_in_any(quotas: Iterable[Quota]) -> np.ndarray:

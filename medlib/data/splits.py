@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from medlib.data.audit import Audit
-from medlib.data.manifest import SPLITS, Manifest, as_written, scramble
+from medlib.data.manifest import SPLITS, UNNAMED, Manifest, as_written, scramble
 from medlib.data.selection import Shuffle
 from medlib.errors import InputError, listing, plural
 
@@ -109,6 +109,14 @@ def split_table(manifest: Manifest, used: np.ndarray) -> pd.DataFrame:
         split=("split", "first"), used=("used", "any")
     )
     return table.assign(fold=None)[["path", "split", "fold", "used"]]
+
+
+def image_table(manifest: Manifest) -> pd.DataFrame:
+    """A row for each image or volume in use, as it was listed and with its whole path."""
+    rows = manifest.rows.sort_values("position").drop_duplicates(["line", "path"])
+    rows = rows.assign(path=[str(manifest.root / path) for path in rows.path])
+    rows["patient"] = rows.patient.mask(rows.patient.str.startswith(UNNAMED), "")
+    return rows[["path", "label", "domain", "patient", "split"]].astype(str).reset_index(drop=True)
 
 
 def _cut(manifest: Manifest, test_fraction: float) -> Manifest:

@@ -16,8 +16,8 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from threadpoolctl import threadpool_limits
 
-from medlib.data.decode import BILINEAR, THUMBNAIL_SIDE
 from medlib.data.pixels import Pixels
+from medlib.data.readers.decode import BILINEAR, THUMBNAIL_SIDE
 from medlib.files import keep_if_sound, sealing
 
 TWIN, NEIGHBOUR = 0.995, 0.9

@@ -31,8 +31,15 @@ class Classifier(nn.Module):
         raise NotImplementedError
 
     def sizes(self) -> dict[str, int]:
-        """Parameter counts, `trainable` among them."""
-        raise NotImplementedError
+        """Parameter counts, and the width of the features that the `head` reads."""
+        head = getattr(self, "head", nn.Identity())
+        in_head = sum(weight.numel() for weight in head.parameters())
+        return {
+            "trainable": sum(w.numel() for w in self.parameters() if w.requires_grad),
+            "backbone": sum(weight.numel() for weight in self.parameters()) - in_head,
+            "head": in_head,
+            "width": getattr(head, "in_features", -1),
+        }
 
     def undecayed(self) -> list[nn.Parameter]:
         """Parameters that take no weight decay."""

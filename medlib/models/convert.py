@@ -24,9 +24,9 @@ from torch import Tensor, nn
 from medlib.errors import listing
 from medlib.files import sealing
 from medlib.models.backbones import ALEXNET, CONFIG
-from medlib.models.checkpoints import OPEN_CLIP_CONFIG, PROCESSOR_CONFIG
 from medlib.models.networks import alexnet_features, empty_vit
 from medlib.models.saved import write_backbone
+from medlib.models.vit_files import OPEN_CLIP_CONFIG, PROCESSOR_CONFIG
 
 State = dict[str, Tensor]
 IMAGENET = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}

@@ -15,7 +15,8 @@ from torch import nn
 
 from medlib.models.backbones import ALEXNET, WEIGHTS, read_config
 from medlib.models.classifier import Classifier
-from medlib.models.methods import BUILDERS
+from medlib.models.methods import BUILT
+from medlib.own_code import OwnCode
 from medlib.spec import Backbone, ModelSpec
 
 
@@ -25,6 +26,7 @@ class Networks:
 
     backbones: tuple[Backbone, ...]
     input_size: int
+    own: OwnCode | None = None
 
     def stock(self, index: int) -> tuple[nn.Module, dict]:
         return copy.deepcopy(_load_stock(self.backbones[index], self.input_size))
@@ -44,10 +46,10 @@ def build(
     spec: ModelSpec, class_count: int, input_size: int, seed: int, device: torch.device
 ) -> Classifier:
     """A fresh classifier. `seed` also starts torch's generator for the training that follows."""
-    module, name = BUILDERS[spec.method].split(":")
-    builder = getattr(importlib.import_module(module), name)
+    module, name = BUILT[spec.method].builder.split(":")
+    builder = getattr(importlib.import_module(f".{module}", "medlib.models.methods"), name)
     torch.manual_seed(seed)
-    networks = Networks(spec.backbones, input_size)
+    networks = Networks(spec.backbones, input_size, spec.network)
     model = builder(networks, class_count, **dict(spec.options)).to(device)
     for weight in model.parameters():
         if weight.requires_grad:

@@ -19,13 +19,16 @@ from medlib.errors import InputError, listing
 from medlib.files import publishing
 from medlib.models.backbones import CONFIG, WEIGHTS, read_config, sha256
 from medlib.models.classifier import Classifier
-from medlib.models.methods import STOCK
+from medlib.models.methods import OWN, STOCK, Option
 from medlib.models.networks import Networks, build
+from medlib.models.own import OwnNetwork
 from medlib.models.stock import fastest_form
-from medlib.spec import Backbone, Job, ModelSpec, Preprocessing
+from medlib.own_code import OwnCode
+from medlib.spec import Backbone, ModelSpec, Preprocessing
 
 FORMAT_VERSION = 1
 OWN_WEIGHTS, SECOND = "method.safetensors", "second"
+NEEDS_ITS_NETWORK = "it has your own network: call medlib.load_model(folder, network=function)"
 Writing = Callable[[Path], AbstractContextManager[Path]]
 
 
@@ -35,26 +38,30 @@ class SavedModel:
     classes: list[str]
     multi_label: bool
     preprocessing: Preprocessing
+    method: str
+    options: dict[str, Option]
+    backbone_names: list[str]
 
 
-def save_model(model: Classifier, job: Job, folder: Path) -> None:
-    first, *others = model.backbones()
-    for backbone in others:
-        write_backbone(folder / SECOND, backbone.config, backbone.stock_state())
-    write_tensors(folder / OWN_WEIGHTS, model.own_state())
+def write_model(model: SavedModel, folder: Path) -> None:
     about = {
         "format_version": FORMAT_VERSION,
-        "method": job.model.method,
-        "options": dict(job.model.options),
-        "backbones": [backbone.name for backbone in job.model.backbones],
-        "multi_label": job.train.targets.ndim == 2,
-        "preprocessing": asdict(job.recipe.preprocessing),
+        "method": model.method,
+        "options": model.options,
+        "backbones": model.backbone_names,
+        "multi_label": model.multi_label,
+        "preprocessing": asdict(model.preprocessing),
     }
-    config = first.config | {"label_names": job.classes, "medlib": about}
-    write_backbone(folder, config, first.stock_state())
+    # A user's own network has no backbone, and all its weights are outside one.
+    parts = [(b.config, b.stock_state()) for b in model.classifier.backbones()] or [({}, {})]
+    (config, state), *others = parts
+    for other in others:
+        write_backbone(folder / SECOND, *other)
+    write_tensors(folder / OWN_WEIGHTS, model.classifier.own_state())
+    write_backbone(folder, config | {"label_names": model.classes, "medlib": about}, state)
 
 
-def load_model(folder: Path, device: torch.device) -> SavedModel:
+def load_model(folder: Path, device: torch.device, own: Callable | None = None) -> SavedModel:
     inside = sorted(str(config.parent) for config in folder.glob(f"*/{CONFIG}"))
     if inside and not (folder / CONFIG).exists():
         raise InputError(f"{folder} is not itself a model. Choose from {listing(inside)}.")
@@ -68,18 +75,41 @@ def load_model(folder: Path, device: torch.device) -> SavedModel:
         folders = [folder, folder / SECOND][: len(about["backbones"])]
         backbones = tuple(Backbone(sha256(f / WEIGHTS), f.name, f) for f in folders)
         side = preprocessing.input_size
-        if about["method"] == STOCK:
+        method, options = about["method"], about["options"]
+        if (method == OWN) != bool(own):
+            raise InputError(NEEDS_ITS_NETWORK if method == OWN else "it takes no network")
+        if method == STOCK:
             network, _ = Networks(backbones, side).stock(0)
-            model: Classifier = fastest_form(network, side).to(device)
+            model: Classifier = fastest_form(network, side, config).to(device)
         else:
-            spec = ModelSpec(backbones, about["method"], tuple(about["options"].items()))
+            code = OwnCode("", own) if own else None
+            spec = ModelSpec(backbones, method, tuple(options.items()), network=code)
             with torch.random.fork_rng(devices=[]):
                 model = build(spec, len(classes), side, 0, device)
-            own = load_file(folder / OWN_WEIGHTS)
-            model.load_learned({name: own[name] for name in model.own_state()})
+            _load_own_state(model, load_file(folder / OWN_WEIGHTS))
     except (OSError, KeyError, ValueError, SafetensorError) as error:
         raise InputError(f"{folder} is not a model that this medlib can open ({error}).") from None
-    return SavedModel(model.eval(), classes, about["multi_label"], preprocessing)
+    return SavedModel(
+        model.eval(),
+        classes,
+        about["multi_label"],
+        preprocessing,
+        method,
+        options,
+        about["backbones"],
+    )
+
+
+def _load_own_state(model: Classifier, state: dict[str, Tensor]) -> None:
+    wanted = model.own_state()
+    unfit = [
+        name for name in wanted if name not in state or state[name].shape != wanted[name].shape
+    ]
+    if isinstance(model, OwnNetwork):
+        unfit += sorted(state.keys() - wanted.keys())
+    if unfit:
+        raise InputError(f"its weights do not fit the network at {listing(unfit, 3)}")
+    model.load_learned({name: state[name] for name in wanted})
 
 
 def write_backbone(
@@ -94,4 +124,8 @@ def write_tensors(
     path: Path, state: dict[str, Tensor], writing: Writing = publishing, header: dict | None = None
 ) -> None:
     with writing(path) as partial:
-        save_file({k: value.cpu().contiguous() for k, value in state.items()}, partial, header)
+        save_file(
+            {k: v.cpu().clone(memory_format=torch.contiguous_format) for k, v in state.items()},
+            partial,
+            header,
+        )

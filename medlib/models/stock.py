@@ -75,20 +75,20 @@ class GreyAwareStem(nn.Module):
         return nn.functional.conv2d(images, weight, None, self.stride, self.padding)
 
 
-def fastest_form(network: nn.Module, input_size: int) -> Stock:
-    return (
-        TunedResNet(network, input_size) if type(network) is timm.models.ResNet else Stock(network)
-    )
+def fastest_form(network: nn.Module, input_size: int, config: dict) -> Stock:
+    is_resnet = type(network) is timm.models.ResNet
+    model = TunedResNet(network, input_size) if is_resnet else Stock(network)  # type: ignore[arg-type]
+    model.config = config
+    return model
 
 
 def with_new_head(networks: Networks, class_count: int) -> Stock:
     network, config = networks.stock(0)
     network.reset_classifier(class_count)  # type: ignore[operator]
-    model = fastest_form(network, networks.input_size)
     side, head = networks.input_size, {"num_classes": class_count}
     inputs = {"input_size": [3, side, side], "crop_pct": 1.0, "mean": [0.0] * 3, "std": [1.0] * 3}
-    model.config = config | head | {"pretrained_cfg": config["pretrained_cfg"] | head | inputs}
-    return model
+    config |= head | {"pretrained_cfg": config["pretrained_cfg"] | head | inputs}
+    return fastest_form(network, side, config)
 
 
 def _convolutions(network: nn.Module, input_size: int) -> dict[str, tuple[nn.Conv2d, int]]:

@@ -110,12 +110,7 @@ class Adapted(Classifier):
                 tower.run_block = torch.compile(_run_block)
 
     def sizes(self) -> dict[str, int]:
-        return {
-            "trainable": sum(p.numel() for p in self.parameters() if p.requires_grad),
-            "head": sum(p.numel() for p in self.head.parameters()),
-            "backbone": self.tower.size,
-            "width": self.tower.width,
-        }
+        return super().sizes() | {"backbone": self.tower.size}
 
 
 def _run_block(

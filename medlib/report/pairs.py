@@ -3,14 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from medlib.data.audit import PAIRS_SHOWN, Audit
+from medlib.data.audit import PAIRS_SHOWN
 from medlib.data.manifest import Manifest
 from medlib.report.style import Plot, panels, picture, short, styled
-
-
-def leaked_pairs(audit: Audit) -> Plot | None:
-    caption = "Training images, and below them their twins in validation or test."
-    return pairs((audit.manifest,) * 2, audit.pairs(), caption)
 
 
 @styled

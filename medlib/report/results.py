@@ -1,14 +1,17 @@
 """What the results of every study have."""
 
+import html
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from medlib.errors import RunError, listing
+from medlib.data.manifest import Facts
+from medlib.errors import RunError, listing, plural
 from medlib.ledger import note_saved
 from medlib.report.tables import write_csv, write_latex
 
@@ -17,9 +20,30 @@ ONE_SEED = (
     "With one seed they describe these trained models, and cover the choice of test images only: "
     "another training could rank them otherwise."
 )
+INTERVAL = re.compile(r"\((−?[\d.]+) to (−?[\d.]+)\)")
+AS_TEXT: dict = {"index": False, "na_rep": "", "float_format": "{:.4g}".format}
+LOOKS = {
+    "plain": "<p><strong>{0}</strong></p><ul>{1}</ul>",
+    "folded": "<details><summary>{0}</summary><ul>{1}</ul></details>",
+    "boxed": '<div class="admonition note"><p class="admonition-title">{0}</p><ul>{1}</ul></div>',
+    "caption": '<p class="caption">{0}</p>',
+}
 
 
-@dataclass(frozen=True)
+class Shown:
+    """In a notebook and in a terminal, it looks like its `parts`."""
+
+    def parts(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self.parts()))
+
+    def _repr_html_(self) -> str:
+        return "".join(part._repr_html_() for part in self.parts())
+
+
+@dataclass(frozen=True, repr=False)
 class Table:
     """A table for a reader, with its caption."""
 
@@ -32,29 +56,48 @@ class Table:
         write_latex(self.frame, folder / f"{name}.tex")
         note_saved(folder, f"{name}.csv", f"{name}.tex")
 
+    def __repr__(self) -> str:
+        return f"{self.caption}\n{self.frame.to_string(**AS_TEXT)}"
 
-@dataclass(frozen=True)
+    def _repr_html_(self) -> str:
+        markup = INTERVAL.sub(r"(\1&nbsp;to&nbsp;\2)", self.frame.to_html(border=0, **AS_TEXT))
+        table = f'<div class="scrolls">{markup.replace(" ± ", "&nbsp;±&nbsp;")}</div>'
+        return _as_html(f'<p class="caption">{html.escape(self.caption)}</p>{table}')
+
+
+@dataclass(frozen=True, repr=False)
 class Notes:
     """A sentence, and a list under it."""
 
     headline: str
     lines: Sequence[str] = ()
+    look: Literal["plain", "folded", "boxed", "caption"] = "plain"
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return "\n- ".join([self.headline, *self.lines])
+
+    def _repr_html_(self) -> str:
+        items = "".join(f"<li>{html.escape(line)}</li>" for line in self.lines)
+        template = LOOKS[self.look] if self.lines or self.look == "caption" else "<p>{0}</p>"
+        return _as_html(template.format(html.escape(self.headline), items))
 
     def save(self, folder: Path, name: str) -> None:
         (folder / f"{name}.txt").write_text(f"{self}\n", encoding="utf-8")
         note_saved(folder, f"{name}.txt")
 
 
-@dataclass(frozen=True)
-class Results:
+@dataclass(frozen=True, repr=False)
+class Results(Shown):
     """`title` names the data and the scale. `runs` and `scores` are the files of those names."""
 
     title: str
     runs: pd.DataFrame
     scores: pd.DataFrame
+    # The tracebacks of failed trainings. They name the user's folders, so they are in no file.
+    trace: str = field(default="", compare=False, kw_only=True)
+
+    def parts(self) -> list[Notes | Table]:
+        return [Notes(self.title), self.summary()]
 
     @property
     def failures(self) -> pd.DataFrame:
@@ -62,14 +105,14 @@ class Results:
 
     @property
     def seeds(self) -> int:
-        raise NotImplementedError
+        return self.scores.seed.nunique()
 
     def raise_failures(self) -> None:
         if failures := [f"{row.description}: {row.error}" for row in self.failures.itertuples()]:
             lines = listing(failures, 10, "\n  ")
             raise RunError(
                 f"{len(failures):,} of {len(self.runs):,} trainings failed. {CONSEQUENCE} "
-                f"The others are stored; a rerun tries only these:\n  {lines}"
+                f"The others are stored; a rerun tries only these:\n  {lines}{self.trace}"
             )
 
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -87,6 +130,22 @@ class Results:
 
     def summary(self) -> Table:
         raise NotImplementedError
+
+
+def about_datasets(datasets: dict[str, Facts], folded: bool = False) -> list[Notes]:
+    notes = []
+    for name, facts in datasets.items():
+        labels, domains = facts["labels"], len(facts["domains"])
+        classes = f"{plural(len(labels), 'class')} ({listing(labels, 5, '; ')})"
+        where = f" in {domains} domains" if domains > 1 else ""
+        headline = f"{name}: {plural(facts['images'], 'image')} of {classes}{where}."
+        notes.append(Notes(headline, facts["notes"], "folded" if folded else "plain"))
+    return notes
+
+
+def _as_html(markup: str) -> str:
+    # The first two classes keep MathJax away from a label with $ in it.
+    return f'<div class="tex2jax_ignore mathjax_ignore medlib">{markup}</div>'
 
 
 def rows_where(table: pd.DataFrame, /, **values: Any) -> pd.DataFrame:

@@ -4,7 +4,7 @@ import base64
 import html
 import io
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
@@ -15,20 +15,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from medlib.data.grid import CORRECTED, MATCHED, POOLED, SPECIALIZED, UPSAMPLED
 from medlib.ledger import note_saved
 
-# Okabe and Ito's colour-blind-safe palette, in the paper's order of red, blue and green.
-MODEL_STYLES: dict[str, dict[str, Any]] = {
-    POOLED: {"color": "#D55E00", "marker": "o"},
-    SPECIALIZED: {"color": "#0072B2", "marker": "s"},
-    UPSAMPLED: {"color": "#009E73", "marker": "^"},
-    MATCHED: {"color": "#56B4E9", "marker": "v"},
-    CORRECTED: {"color": "#CC79A7", "marker": "D"},
-}
+# From Okabe and Ito's colour-blind-safe palette.
 SERIES_COLOURS = "#0072B2", "#D55E00", "#009E73"
-GUIDE: dict[str, Any] = {"color": "0.25", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
-CHANCE: dict[str, Any] = GUIDE | {"linestyle": ":"}
+GUIDE: dict = {"color": "0.25", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
+CHANCE: dict = GUIDE | {"linestyle": ":"}
 WIDTH_INCHES, DPI = 7.6, 150
 STYLE: Any = {
     "axes.spines.right": False,
@@ -101,15 +93,27 @@ def picture(axis: Axes, image: np.ndarray) -> None:
     axis.spines[:].set_visible(False)
 
 
-def model_style(model: str) -> dict[str, Any]:
-    """Grey for a variant that only one study has."""
-    return MODEL_STYLES.get(model, {"color": "0.4", "marker": "o"})
+def heat_map(
+    axis: Axes, values: np.ndarray, down: Sequence[str], across: Sequence[str], most: float
+) -> None:
+    axis.imshow(values, cmap="Blues", vmin=0, vmax=max(most, 1), aspect="auto")
+    if len(across) <= 20:
+        for (row, column), value in np.ndenumerate(values):
+            if not np.isnan(value):
+                colour = "white" if value > 0.55 * most else "0.1"
+                axis.text(column, row, f"{value:.0f}", ha="center", va="center", size=8, c=colour)
+    grid = axis.get_gridspec()
+    name_cells(axis, down, across, (WIDTH_INCHES - 1) / (grid.ncols if grid else 1) / len(across))
 
 
-def level_style(level: float) -> dict[str, Any]:
-    """Light for level 0 and dark for 100, stretched where the paper's levels crowd together."""
-    place = np.interp(level, [0, 25, 50, 75, 85, 95, 100], np.linspace(0.88, 0, 7))
-    return {"color": matplotlib.colormaps["viridis"](place), "marker": "o"}
+def name_cells(axis: Axes, down: Sequence[str], across: Sequence[str], cell_inches: float) -> None:
+    axis.set_yticks(range(len(down)), map(short, down))
+    axis.set_xticks(range(len(across)), map(short, across))
+    if max(map(len, across)) * 0.075 > cell_inches:
+        for label in axis.get_xticklabels():
+            label.set(rotation=35, ha="right", rotation_mode="anchor")
+    axis.tick_params(length=0)
+    axis.spines[:].set_visible(False)
 
 
 def short(name: str, width: int = 24) -> str:

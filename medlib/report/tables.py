@@ -16,10 +16,9 @@ FORMAT_VERSION = 2
 
 def run_table(
     runs: Mapping[str, Run],
-    descriptions: Mapping[str, str],
     records: Mapping[str, Record],
     trained: Collection[str] = (),
-    failures: Mapping[str, str] | None = None,
+    failures: Mapping[str, object] | None = None,
 ) -> pd.DataFrame:
     """A row for each distinct training. A failed one has an `error` and no outcome."""
 
@@ -37,15 +36,15 @@ def run_table(
         {
             "key": key,
             "trained": key in trained,
-            "description": descriptions[key],
+            "description": run.description,
             "train_images": len(run.selection.train),
             "validation_images": len(run.selection.validation),
             "test_images": len(run.selection.test),
-            "backbone": " + ".join(backbone.name for backbone in run.model.backbones),
+            "backbone": " + ".join(backbone.name for backbone in run.model.backbones) or "none",
             "seed": run.seed,
             "learning_rate": run.recipe.learning_rate,
             "epochs": run.recipe.epochs,
-            "error": (failures or {}).get(key, ""),
+            "error": str((failures or {}).get(key, "")),
             **outcome(key),
         }
         for key, run in runs.items()

@@ -1,72 +1,90 @@
-"""Two studies that neither paper has, on the multi-domain paper's grid and recipe."""
+"""Four studies that neither paper has."""
 
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated
 
-from medlib.data.grid import (
-    CORRECTED,
-    CORRECTION,
-    MATCHED,
-    MODELS,
-    POOLED,
-    SPECIALIZED,
-    Contender,
-)
+from medlib.book.replay import Chapter
 from medlib.data.manifest import Manifest
-from medlib.data.splits import for_development
-from medlib.spec import Augmentation, Correction
-from medlib.studies.grid import GridStudy, grid_presets
-from medlib.studies.parameters import GridParameters, Several, one_of
-
-AUGMENTED, AUGMENTED_CORRECTED = "augmented", "augmented, corrected"
-_REMEDIES: dict[str, dict[str, Any]] = {
-    "smoothed, half strength": {"correction": Correction(0.5, 0.01, 0.0)},
-    "smoothed": {"correction": Correction(1.0, 0.01, 0.0)},
-    "unsmoothed": {"correction": Correction(1.0, 0.0, 0.0)},
-    "anchored at 0.01": {"correction": Correction(1.0, 0.0, 0.01)},
-    "anchored at 0.03": {"correction": Correction(1.0, 0.0, 0.03)},
-    "anchor alone": {"correction": Correction(0.0, 0.0, 0.03)},
-    "balanced cells": {"balanced_cells": True},
-    "group DRO": {"balanced_cells": True, "group_dro": 0.1},
-    AUGMENTED: {"augmentation": Augmentation()},
-    AUGMENTED_CORRECTED: {"augmentation": Augmentation(), "correction": CORRECTION},
-}
-REMEDIES = {name: Contender(changes=changes) for name, changes in _REMEDIES.items()}
+from medlib.data.splits import for_development, handle_leaks, settle_splits
+from medlib.experiment.parameters import PAPER_RESNET, Presets, Several, one_of
+from medlib.grid.plan import CORRECTED, MATCHED, MODELS, POOLED, REMEDIES, SPECIALIZED
+from medlib.grid.study import GRID_PRESETS, PAPER_SEEDS, SMALL_VIT, GridStudy
+from medlib.models.methods import STOCK
+from medlib.spec import Recipe
+from medlib.tasks.plan import Entry, Task
+from medlib.tasks.study import PAPER_BACKBONE, TASK_RECIPE, TaskStudy
 
 
-class ShortcutParameters(GridParameters):
-    models: Several[Annotated[str, one_of(*MODELS, *REMEDIES)]]
-    development: bool = False
-
-
-class BeyondShortcut(GridStudy[ShortcutParameters]):
+class BeyondShortcut(Chapter, GridStudy):
     """Ways to stop a pooled model from learning that a class never occurs in a domain."""
 
     name = "beyond_shortcut"
-    parameter_type = ShortcutParameters
-    presets = grid_presets(
-        every={"models": [POOLED, CORRECTED]}, paper={"models": [POOLED, CORRECTED, *REMEDIES]}
+    presets = GRID_PRESETS.changed(
+        scaled={"models": [POOLED, CORRECTED], "percent_count": 1},
+        paper={"models": [POOLED, CORRECTED, *REMEDIES]},
     )
-    scaled_percent_counts = {"quick": 1, "laptop": 1}  # noqa: RUF012
+
+    models: Several[Annotated[str, one_of(*MODELS, *REMEDIES)]]
+    development: bool = False
 
     def settle(self, manifest: Manifest) -> Manifest:
         settled = super().settle(manifest)
-        return super().settle(for_development(settled)) if self.parameters.development else settled
-
-    def contenders(self) -> dict[str, Contender]:
-        return {name: (MODELS | REMEDIES)[name] for name in self.parameters.models}
-
-    def comparisons(self, models: dict[str, Contender]) -> list[tuple[str, str]]:
-        """With equal augmentation on both sides, any gain is the correction's."""
-        pair = AUGMENTED_CORRECTED, AUGMENTED
-        return super().comparisons(models) + [pair] * (set(pair) <= set(models))
+        return super().settle(for_development(settled)) if self.development else settled
 
 
-class BeyondFairSpecialists(GridStudy[GridParameters]):
+class BeyondFairSpecialists(Chapter, GridStudy):
     """Specialists that take as many optimiser steps as the pooled model."""
 
     name = "beyond_fair_specialists"
-    parameter_type = GridParameters
-    presets = grid_presets(
+    presets = GRID_PRESETS.changed(
         every={"models": [POOLED, SPECIALIZED, MATCHED]},
         scaled={"ood_levels": [0, 85], "epochs": 10},
     )
+
+
+class BeyondFoundation(Chapter, GridStudy):
+    """The grid with Med-VTAB's models. Nothing is augmented, so a linear head caches one copy."""
+
+    name = "beyond_foundation"
+    recipe = replace(TASK_RECIPE, epochs=20)
+    presets = GRID_PRESETS.changed(
+        every={"methods": ["linear"]},
+        scaled=SMALL_VIT,
+        laptop=GRID_PRESETS.paper,
+        paper={"backbone": PAPER_BACKBONE},
+    )
+
+
+class BeyondChecks(Chapter, TaskStudy):
+    """The grid's ResNet-18 on whole datasets, with their leaks kept and dropped."""
+
+    name = "beyond_checks"
+    recipe = Recipe()
+    presets = Presets(
+        every={"methods": [STOCK], "backbone": PAPER_RESNET, "augment": False}
+        | {"metric": "balanced_accuracy"},
+        quick={"seeds": PAPER_SEEDS[:1], "epochs": 10},
+        laptop={"seeds": PAPER_SEEDS[:3], "epochs": 10},
+        paper={"seeds": PAPER_SEEDS},
+    )
+    beside_built_in = False
+
+    def settle(self, manifest: Manifest) -> Manifest:
+        manifest, audit = settle_splits(manifest, drop_leaks=False)
+        self.audits.append(audit)
+        return manifest
+
+    def entries_of(self, task: Task) -> list[Entry]:
+        entries = []
+        for leaks in "keep", "drop":
+            version = replace(task, manifest=handle_leaks(task.manifest, leaks == "drop"))
+            variant = replace(self.variants[0], axes={"leaks": leaks})
+            entry = self.entry(version, self.selections(version), variant)
+            entries += [
+                replace(entry, task=replace(version, metric=m)) for m in ("accuracy", "auroc")
+            ]
+        return entries
+
+    def plan_notes(self) -> list[str]:
+        twice = "Each dataset is trained on twice: as published, and with its leaks dropped."
+        return [*self.folder_notes(), twice]

@@ -1,103 +1,95 @@
 """Med-VTAB's comparisons of methods, experts and prompt lengths."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
 
-from medlib.data.tasks import Entry, Task
-from medlib.studies.adaptation import PAPER_BACKBONE, AdaptationStudy, task_presets
-from medlib.studies.parameters import (
-    Ascending,
-    Count,
-    MethodParameters,
-    Name,
-    Several,
-    TaskParameters,
-)
+from medlib.book.replay import Chapter
+from medlib.experiment.parameters import Ascending, Count, Name, Several, one_of
+from medlib.experiment.study import Variant
+from medlib.tasks.study import PAPER_BACKBONE, TASK_PRESETS, TaskStudy
 
 # With ViT-B and 19 tasks these give the paper's 1.01X, 1.02X, 1.05X, 1.10X, 1.17X and 1.39X.
 PROMPT_LENGTHS = [1, 5, 20, 45, 80, 187]
 # 200 steps, small enough for every method on two tasks within the hour.
-LAPTOP = {"image_size": 64, "epochs": 4, "batch_size": 8}
-# A study of one method keeps one rate, so that only its own axis varies.
-LAPTOP_AT_ONE_RATE = LAPTOP | {"search_rates": False}
+MEDVTAB_PRESETS = TASK_PRESETS.changed(laptop={"image_size": 64, "epochs": 4, "batch_size": 8})
 Lengths = Ascending[Annotated[Count, Field(le=2000)]]
 
 
-class TablesParameters(MethodParameters):
-    backbone: Several[Name]  # type: ignore[assignment]
-
-
-class MedVTABTables(AdaptationStudy[TablesParameters]):
+class MedVTABTables(Chapter, TaskStudy):
     """Tables 1 to 3."""
 
     name = "medvtab_tables"
-    parameter_type = TablesParameters
-    presets = task_presets(
-        {"methods": ["full", "linear", "adapter", "vpt-shallow", "vpt-deep", "gapt", "lspt"]},
-        laptop=LAPTOP,
+    presets = MEDVTAB_PRESETS.changed(
+        every={"methods": ["full", "linear", "adapter", "vpt-shallow", "vpt-deep", "gapt", "lspt"]},
         paper={"backbone": ["mae", PAPER_BACKBONE]},
     )
 
-    def make_entries(self, task: Task) -> list[Entry]:
-        chosen, rows = self.parameters, self.selections(task)
-        return [
-            self.entry(task, rows, method, chosen.experts(method, backbone))
-            for backbone in chosen.backbone
-            for method in chosen.methods
-        ]
+    backbone: Several[Name]  # type: ignore[assignment]
+
+    def built_in(self, methods: list[str]) -> list[Variant]:
+        return [self.variant(method, [one]) for one in self.backbone for method in methods]
 
 
-class GMoEParameters(MethodParameters):
-    control_backbone: Name
-
-
-class GMoE(AdaptationStudy[GMoEParameters]):
+class GMoE(Chapter, TaskStudy):
     """Table 4, and a control whose second expert is general too."""
 
     name = "gmoe"
-    parameter_type = GMoEParameters
-    presets = task_presets(
-        {
-            "methods": ["linear", "mlp3", "partial1", "sidetune", "bias", "adapter", "moe", "gmoe"],
-            "control_backbone": "dinov2-small",
+    presets = MEDVTAB_PRESETS.changed(
+        every={
+            "methods": ["linear", "mlp3", "partial1", "sidetune", "bias", "adapter", "moe", "gmoe"]
         },
-        laptop=LAPTOP,
+        scaled={"control_backbone": "dinov2-small"},
         paper={"control_backbone": "mae"},
     )
 
-    def make_entries(self, task: Task) -> list[Entry]:
-        chosen, rows = self.parameters, self.selections(task)
-        lines = []
-        for method in chosen.methods:
-            lines.append((method, chosen.experts(method, chosen.backbone)))
-            if method == "adapter":
-                lines.append((method, [chosen.medical_backbone]))
-            if method == "gmoe":
-                lines.append((method, [chosen.backbone, chosen.control_backbone]))
-        distinct = dict.fromkeys((method, tuple(backbones)) for method, backbones in lines)
-        return [self.entry(task, rows, method, backbones) for method, backbones in distinct]
+    control_backbone: Name
+
+    def built_in(self, methods: list[str]) -> list[Variant]:
+        others = {
+            "adapter": [self.medical_backbone],
+            "gmoe": [self.backbone, self.control_backbone],
+        }
+        variants = []
+        for usual in super().built_in(methods):
+            other = self.variant(usual.method, others.get(usual.method, [self.backbone]))
+            is_same = [*map(vars, other.model.backbones)] == [*map(vars, usual.model.backbones)]
+            variants += [usual] if is_same else [usual, other]
+        return variants
 
 
-class ScalingParameters(TaskParameters):
+class PromptStudy(Chapter, TaskStudy):
+    """It has one method at one rate below `paper`, so that only its own axes vary."""
+
+    presets = MEDVTAB_PRESETS.changed(
+        every={"methods": ["vpt-deep"], "prompt_lengths": PROMPT_LENGTHS},
+        laptop={"search_rates": False},
+    )
+    beside_built_in = False
+
+    methods: Several[Annotated[str, one_of("vpt-deep")]]
+    network: None = None
     prompt_lengths: Lengths
-    medical_prompt_lengths: Lengths | None = None
+
+    def prompted(self, backbone: str, length: int) -> Variant:
+        variant = self.variant("vpt-deep", [backbone], {"length": length})
+        return replace(variant, axes={"prompt_length": length})
+
+    def built_in(self, methods: list[str]) -> list[Variant]:
+        return [self.prompted(self.backbone, length) for length in self.prompt_lengths]
 
 
-class PromptScaling(AdaptationStudy[ScalingParameters]):
+class PromptScaling(PromptStudy):
     """Tables 5 and 6."""
 
     name = "prompt_scaling"
-    parameter_type = ScalingParameters
-    presets = task_presets({"prompt_lengths": PROMPT_LENGTHS}, laptop=LAPTOP_AT_ONE_RATE)
 
-    def make_entries(self, task: Task) -> list[Entry]:
-        chosen, rows = self.parameters, self.selections(task)
-        lengths = chosen.prompt_lengths
-        medical = chosen.medical_prompt_lengths or [n for n in lengths if n in (5, 80)] or lengths
-        lines = [(chosen.backbone, length) for length in sorted({*lengths, *medical})]
-        lines += [(chosen.medical_backbone, length) for length in medical]
-        return [
-            self.entry(task, rows, "vpt-deep", [backbone], prompt_length=length)
-            for backbone, length in dict.fromkeys(lines)
-        ]
+    medical_prompt_lengths: Lengths | None = None
+
+    def built_in(self, methods: list[str]) -> list[Variant]:
+        lengths = self.prompt_lengths
+        medical = self.medical_prompt_lengths or [n for n in lengths if n in (5, 80)] or lengths
+        lines = [(self.backbone, length) for length in sorted({*lengths, *medical})]
+        lines += [(self.medical_backbone, length) for length in medical]
+        return [self.prompted(*line) for line in dict.fromkeys(lines)]

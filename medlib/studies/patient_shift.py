@@ -7,39 +7,33 @@ import numpy as np
 import pandas as pd
 
 from medlib.data.audit import Audit
-from medlib.data.cohort import Cohort
 from medlib.data.manifest import Manifest
-from medlib.data.tasks import Entry, Task
 from medlib.errors import InputError, listing
-from medlib.studies.adaptation import AdaptationStudy, task_presets
-from medlib.studies.medvtab import LAPTOP_AT_ONE_RATE, PROMPT_LENGTHS, Lengths
-from medlib.studies.parameters import Ascending, Count, TaskParameters
+from medlib.experiment.parameters import Ascending, Count
+from medlib.studies.medvtab import PromptStudy
+from medlib.tasks.cohort import Cohort
+from medlib.tasks.plan import Entry, Task
 
 PAPER_PATIENTS = 160
 PAPER_SEEN, PAPER_UNSEEN = [60, 80, 100, 120, 140, 160], [20, 40, 60, 80, 100]
 FEWEST_PATIENTS = 8
 
 
-class ShiftParameters(TaskParameters):
-    """None means the paper's numbers, scaled down where there are under 160 patients."""
+class PatientShift(PromptStudy):
+    name = "patient_shift"
+    takes_several_tasks = False
+    presets = PromptStudy.presets.changed(
+        every={"max_test_images": None},
+        # Enough that even the control has an image of every patient.
+        quick={"prompt_lengths": [5], "max_train_images": 480},
+        laptop={"prompt_lengths": [5, 80], "max_train_images": 640},
+    )
 
-    prompt_lengths: Lengths
+    # None means the paper's numbers, scaled down where there are under 160 patients.
     patients: Count | None = None
     seen_patients: Ascending[Count] | None = None
     unseen_patients: Ascending[Count] | None = None
     equal_images_control: bool = True
-
-
-class PatientShift(AdaptationStudy[ShiftParameters]):
-    name = "patient_shift"
-    parameter_type = ShiftParameters
-    takes_several_tasks = False
-    presets = task_presets(
-        {"prompt_lengths": PROMPT_LENGTHS, "max_test_images": None},
-        # Enough that even the control has an image of every patient.
-        quick={"prompt_lengths": [5], "max_train_images": 480},
-        laptop=LAPTOP_AT_ONE_RATE | {"prompt_lengths": [5, 80], "max_train_images": 640},
-    )
 
     def settle(self, manifest: Manifest) -> Manifest:
         """The study makes its own splits, and shares patients between them on purpose."""
@@ -54,13 +48,13 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
         )
         return replace(manifest, notes=(*manifest.notes, *Audit(manifest).findings(), note))
 
-    def make_entries(self, task: Task) -> list[Entry]:
-        chosen, cohort = self.parameters, self._cohort(task.manifest)
+    def entries_of(self, task: Task) -> list[Entry]:
+        cohort = self._cohort(task.manifest)
         seen, unseen = (
             given or sorted({round(count * cohort.size / PAPER_PATIENTS) for count in paper})
             for given, paper in [
-                (chosen.seen_patients, PAPER_SEEN),
-                (chosen.unseen_patients, PAPER_UNSEEN),
+                (self.seen_patients, PAPER_SEEN),
+                (self.unseen_patients, PAPER_UNSEEN),
             ]
         )
         if seen[-1] > cohort.size or seen[0] + unseen[-1] > cohort.size:
@@ -73,16 +67,16 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
             share = min(1, (most or np.inf) / max(len(cohort.seen(seen[-1], role)), 1))
             return round(share * len(cohort.seen(patients, role)))
 
-        unseen_share = (chosen.max_test_images or np.inf) / len(cohort.unseen(unseen[-1]))
-        entries, controls = [], ["all", "equal"][: 1 + chosen.equal_images_control]
+        unseen_share = (self.max_test_images or np.inf) / len(cohort.unseen(unseen[-1]))
+        entries, controls = [], ["all", "equal"][: 1 + self.equal_images_control]
         for images, patients in itertools.product(controls, seen):
             sized_as = patients if images == "all" else seen[0]
             train, validation, test = (
                 cohort.seen(patients, role, kept(role, most, like))
                 for role, most, like in (
-                    ("train", chosen.max_train_images, sized_as),
-                    ("validation", chosen.max_validation_images, sized_as),
-                    ("test", chosen.max_test_images, patients),
+                    ("train", self.max_train_images, sized_as),
+                    ("validation", self.max_validation_images, sized_as),
+                    ("test", self.max_test_images, patients),
                 )
             )
             # A patient with no training image has not been seen.
@@ -95,30 +89,18 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
             if not len(test):
                 raise InputError(f"{task.name} has too few images of a patient to test on some.")
             rows = task.selection(train, validation, np.unique(np.concatenate([*groups.values()])))
-            entries += [
-                self.entry(
-                    *(
-                        task,
-                        dict.fromkeys(chosen.seeds, rows),
-                        "vpt-deep",
-                        [chosen.backbone],
-                        scored,
-                    ),
-                    prompt_length=length,
-                    images=images,
-                    seen_patients=patients,
-                    unseen_patients=count,
-                )
-                for length in chosen.prompt_lengths
-                for count, scored in groups.items()
-            ]
+            by_seed = dict.fromkeys(self.seeds, rows)
+            for variant, (count, scored) in itertools.product(self.variants, groups.items()):
+                axes = {"images": images, "seen_patients": patients, "unseen_patients": count}
+                variant = replace(variant, axes={**variant.axes, **axes})
+                entries.append(self.entry(task, by_seed, variant, scored))
         return entries
 
-    def split_table(self, manifest: Manifest, used: np.ndarray) -> pd.DataFrame:
+    def split_table(self, manifest: Manifest) -> pd.DataFrame:
         """As when every patient is seen. A training tests on all images of the unseen ones."""
         roles = self._cohort(manifest).rows.role.reindex(manifest.rows.index)
         rows = manifest.rows.assign(split=roles.fillna("a copy, or of no patient in the study"))
-        return super().split_table(manifest.with_rows(rows), used)
+        return super().split_table(manifest.with_rows(rows))
 
     def plan_notes(self) -> list[str]:
         short = {
@@ -128,12 +110,12 @@ class PatientShift(AdaptationStudy[ShiftParameters]):
             if (images := len(run.selection.train)) < int(str(e.columns["seen_patients"]))
         }
         note = f"Some trainings have too few images to see every patient: {listing(list(short))}."
-        return super().plan_notes() + [note] * bool(short)
+        return super().plan_notes() + ([note] if short else [])
 
     def _cohort(self, manifest: Manifest) -> Cohort:
         groups = manifest.rows.drop_duplicates("twin").group
         known = groups[groups > 0].nunique()
-        size = self.parameters.patients or min(known, PAPER_PATIENTS)
+        size = self.patients or min(known, PAPER_PATIENTS)
         if not FEWEST_PATIENTS <= size <= known:
             raise InputError(
                 f"{manifest.name} names {known} patients, and this study needs "

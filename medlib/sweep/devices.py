@@ -14,6 +14,7 @@ import psutil
 
 from medlib.errors import InputError
 from medlib.sweep.local import SMALL_RUNS_PER_GPU
+from medlib.sweep.pool import Here
 
 IDLE_WORKER_BYTES = 1.2e9
 # A step this small leaves most of a card idle, so several runs share it.
@@ -22,6 +23,8 @@ SMALL_STEP_BYTES = 4e8
 
 def worker_devices(device: str, workers: int | None, step_bytes: float = 0) -> list[str]:
     """By default every GPU, or else one worker a core as far as memory allows."""
+    if workers == 0:
+        return [Here(worker_devices(device, 1)[0])]
     gpus = [f"cuda:{index}" for index in range(0 if device == "cpu" else _gpu_count())]
     if device not in ("auto", "cuda"):
         gpus = [gpu for gpu in gpus if gpu == device]

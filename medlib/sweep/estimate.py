@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from medlib.errors import InputError, RunError, plural
 from medlib.files import keep_if_sound, sealing
-from medlib.models.methods import METHODS
+from medlib.models.methods import BUILT
 from medlib.spec import NUMERICS_VERSION, Run, digest_of, settings
 from medlib.store import Store
 from medlib.sweep.pool import Worker
@@ -32,10 +32,6 @@ class Cost:
     def workers(self) -> str:
         return plural(len(self.devices), "CPU worker" if "cpu" in self.devices else "GPU worker")
 
-    def at_scale(self) -> str:
-        time = describe_duration(self.seconds)
-        return f"{plural(self.trainings, 'training')}, estimated at {time} on {self.workers}"
-
     def __str__(self) -> str:
         plan = (
             f"{plural(self.trainings, 'distinct training')}: {self.stored:,} already stored, "
@@ -43,12 +39,14 @@ class Cost:
         )
         if self.trainings == self.stored:
             return plan
-        where = self.workers + " of this machine" * bool(self.slurm_jobs)
-        shared = f" Slurm will share that work among {plural(self.slurm_jobs, 'job')}."
-        return (
-            f"{plan}\nEstimated time: about {describe_duration(self.seconds)} on {where}, "
-            f"for {self.image_passes:,} passes over a training image."
-        ) + shared * bool(self.slurm_jobs)
+        time = f"{plan}\nEstimated time: about {describe_duration(self.seconds)} on {self.workers}"
+        work = f"for {self.image_passes:,} passes over a training image."
+        if not self.slurm_jobs:
+            return f"{time}, {work}"
+        jobs = plural(self.slurm_jobs, "job")
+        return f"{time} of this machine, {work} Slurm will share that work among {jobs}."
+
+    __repr__ = __str__
 
 
 def estimate_seconds(runs: Sequence[Run], store: Store, devices: list[str]) -> float:
@@ -64,9 +62,9 @@ def estimate_seconds(runs: Sequence[Run], store: Store, devices: list[str]) -> f
             + pace["predicted_image"] * len(rows.validation)
         )
         costs.append(pace["run"] + epoch * recipe.epochs + pace["predicted_image"] * len(rows.test))
-        if views := recipe.cached_views:
-            prefix = run.model.backbones, METHODS[run.model.method].cached
-            for split, count in (rows.train, views), (rows.validation, 1), (rows.test, 1):
+        if copies := recipe.cached_copies:
+            prefix = run.model.backbones, BUILT[run.model.method].cached
+            for split, count in (rows.train, copies), (rows.validation, 1), (rows.test, 1):
                 caches[prefix, split.whole.digest] = pace["cached_image"] * count * len(split.whole)
     # As the sweep hands them out: longest first, each to the first worker that is free.
     busy = [0.0] * len(devices)
@@ -96,7 +94,8 @@ def _paces(runs: Sequence[Run], store: Store, devices: list[str]) -> dict[tuple,
             return {kind: _pace(run, store, worker, together) for kind, run in kinds[start::count]}
 
     with ThreadPoolExecutor(count) as threads:
-        return dict(ChainMap(*threads.map(time_share, range(count))))
+        others = threads.map(time_share, range(1, count))
+        return dict(ChainMap(time_share(0), *others))
 
 
 def _pace(run: Run, store: Store, worker: Worker, together: int) -> dict[str, float]:
@@ -110,9 +109,10 @@ def _pace(run: Run, store: Store, worker: Worker, together: int) -> dict[str, fl
             try:
                 pace = worker.ask("pace", run.job(), together)
             except RunError as error:
+                names = [f"backbone: {one.name}" for one in run.model.backbones] or ["network"]
+                where = f"{run.recipe.preprocessing.input_size} px on {worker.device}"
                 raise InputError(
-                    f"backbone: {run.model.backbones[0].name} does not run at "
-                    f"{run.recipe.preprocessing.input_size} px on {worker.device} ({error})"
+                    f"{names[0]} does not run at {where} ({error}){error.trace}"
                 ) from None
             with sealing(path) as partial:
                 partial.write_text(json.dumps(pace))

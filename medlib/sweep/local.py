@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from filelock import Timeout
 
-from medlib.errors import DIVERGED, RunError, notify
+from medlib.errors import RunError, notify
 from medlib.files import keep_if_sound, unseal
-from medlib.spec import Run
+from medlib.spec import Job, Run
 from medlib.store import Store
-from medlib.sweep.pool import Worker, workers_on
+from medlib.sweep.pool import Worker, cpu_worker, workers_on
 from medlib.sweep.progress import Progress
 
 CLAIM_WAIT_SECONDS = 0.02
@@ -23,20 +23,20 @@ SMALL_RUNS_PER_GPU = 8
 
 
 @dataclass
-class Outcome:
+class Tally:
     """The keys that one call trained, and why each of its failed runs failed.
 
     `first_failures` say why runs needed a second try.
     """
 
     trained: set[str] = field(default_factory=set)
-    failures: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, RunError] = field(default_factory=dict)
     first_failures: set[str] = field(default_factory=set)
 
 
 def run_missing(
     runs: Iterable[Run], store: Store, devices: list[str], kept_weights: Collection[str] = ()
-) -> Outcome:
+) -> Tally:
     """Train each distinct run that is not stored. A failure does not stop the others."""
     return _Sweep(store, kept_weights).run(missing_runs(runs, store), devices)
 
@@ -45,17 +45,21 @@ def missing_runs(runs: Iterable[Run], store: Store) -> list[Run]:
     return [run for key, run in {run.key: run for run in runs}.items() if not store.record(key)]
 
 
+def export_jobs(runs: Collection[Run], store: Store, devices: list[str]) -> list[Job]:
+    """What restores each run's model. One whose weights were not kept is trained again."""
+    sweep = _Sweep(store, {run.key for run in runs}, needs_weights=True)
+    for why in sweep.run(
+        [run for run in runs if not sweep.is_done(run)], devices
+    ).failures.values():
+        raise RunError(f"The model to save {why}{why.trace}")
+    return [run.job(store.root) for run in runs]
+
+
 def export_models(runs: Mapping[Path, Run], store: Store, devices: list[str]) -> None:
-    """Save each run's model in its folder. One whose weights were not kept is trained again."""
-    sweep = _Sweep(store, {run.key for run in runs.values()}, needs_weights=True)
-    lacking = [run for run in runs.values() if not sweep.is_done(run)]
-    for why in sweep.run(lacking, devices).failures.values():
-        raise RunError(f"The model to save {why}")
-    with Worker("cpu") as worker:
-        for folder, run in runs.items():
-            preprocessing = replace(run.recipe.preprocessing, views=run.selection.train.views)
-            recipe = replace(run.recipe, preprocessing=preprocessing)
-            worker.ask("export", replace(run.job(store.root, model_folder=folder), recipe=recipe))
+    """Save each run's model in its folder."""
+    with cpu_worker(devices) as worker:
+        for folder, job in zip(runs, export_jobs(runs.values(), store, devices), strict=True):
+            worker.ask("export", job, folder)
 
 
 @dataclass
@@ -64,24 +68,24 @@ class _Sweep:
     kept_weights: Collection[str]
     needs_weights: bool = False
     plain: bool = False
-    outcome: Outcome = field(default_factory=Outcome)
+    tally: Tally = field(default_factory=Tally)
 
     def is_done(self, run: Run) -> bool:
         if self.needs_weights and not keep_if_sound(self.store.weights(run.key)):
             return False
         return self.store.record(run.key) is not None
 
-    def run(self, runs: list[Run], devices: list[str]) -> Outcome:
+    def run(self, runs: list[Run], devices: list[str]) -> Tally:
         self.run_once(runs, devices)
         if "cpu" not in devices:
             # Runs that share a GPU fall together, so each gets a second try, alone and plainly.
-            failures = self.outcome.failures
-            fallen = [r for r in runs if not failures.get(r.key, DIVERGED).startswith(DIVERGED)]
-            self.outcome.first_failures = {failures[run.key] for run in fallen}
-            for why in self.outcome.first_failures:
+            failures = self.tally.failures
+            fallen = [r for r in runs if r.key in failures and not failures[r.key].diverged]
+            self.tally.first_failures = {str(failures[run.key]) for run in fallen}
+            for why in self.tally.first_failures:
                 print(f"Trying again, alone and without CUDA graphs, after: {why}", file=sys.stderr)
             replace(self, plain=True).run_once(fallen, list(dict.fromkeys(devices)))
-        return self.outcome
+        return self.tally
 
     def run_once(self, runs: list[Run], devices: list[str]) -> None:
         if not runs:
@@ -91,7 +95,8 @@ class _Sweep:
         workers = workers_on(devices[: len(runs)])
         with Progress(runs) as progress, ThreadPoolExecutor(len(workers)) as threads:
             try:
-                serving = [threads.submit(self.serve, waiting, w, progress) for w in workers]
+                serving = [threads.submit(self.serve, waiting, w, progress) for w in workers[1:]]
+                self.serve(waiting, workers[0], progress)  # in this thread, for a debugger
                 for served in as_completed(serving):
                     served.result()
             finally:
@@ -118,14 +123,14 @@ class _Sweep:
         try:
             logits, record = worker.ask("train", job, advance=partial(progress.advance, run))
         except RunError as error:
-            self.outcome.failures[run.key] = str(error)
+            self.tally.failures[run.key] = error
         else:
             if self.store.record(run.key):
                 self.compare_with_stored(run, logits["test"])
             else:
                 self.store.save(run.key, logits, record)
-            self.outcome.trained.add(run.key)
-            self.outcome.failures.pop(run.key, None)
+            self.tally.trained.add(run.key)
+            self.tally.failures.pop(run.key, None)
 
     def compare_with_stored(self, run: Run, test_logits: np.ndarray) -> None:
         """Predictions that have been scored stay as they are, whatever a second training gives."""

@@ -1,6 +1,7 @@
 """Worker processes, seen from the process that plans."""
 
 import contextlib
+import importlib
 import itertools
 import os
 import pickle
@@ -12,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from medlib.errors import RunError, notify
+from medlib.errors import InputError, RunError, notify
 
 WORKER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -22,6 +23,10 @@ WORKER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
+
+
+class Here(str):
+    """A device on which runs train in the calling process."""
 
 
 class Worker(contextlib.AbstractContextManager):
@@ -39,7 +44,10 @@ class Worker(contextlib.AbstractContextManager):
     def ask(
         self, task: str, *arguments: object, advance: Callable[[int], None] = lambda images: None
     ) -> Any:
-        """Returns the task's result, or raises `RunError`."""
+        """Returns the task's result, or raises `RunError`. `Here`, any error comes as it is."""
+        if isinstance(self.device, Here):
+            jobs = importlib.import_module("medlib.train.jobs")  # planning must not import torch
+            return jobs.do_here(self.device, task, arguments, advance)
         with self._guard:
             if self.closed:
                 raise RunError("interrupted")
@@ -53,7 +61,7 @@ class Worker(contextlib.AbstractContextManager):
         if answer[0] == "broken" and self.device != "cpu":
             process.stop()
         if answer[0] != "done":
-            raise RunError(answer[1])
+            raise answer[1]
         return answer[1]
 
     def close(self) -> None:
@@ -65,6 +73,11 @@ class Worker(contextlib.AbstractContextManager):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def cpu_worker(devices: list[str]) -> Worker:
+    """For a short task, in the calling process if the trainings are."""
+    return Worker(Here("cpu") if isinstance(devices[0], Here) else "cpu")
 
 
 def workers_on(devices: list[str]) -> list[Worker]:
@@ -92,12 +105,18 @@ class _Process:
     def send(self, task: str, arguments: tuple) -> queue.SimpleQueue:
         """The queue that gets this request's answers, as (kind, value)."""
         answers: queue.SimpleQueue = queue.SimpleQueue()
+        try:
+            request = pickle.dumps((number := next(self.numbers), task, pickle.dumps(arguments)))
+        except (pickle.PicklingError, TypeError) as error:
+            raise InputError(
+                f"Your code cannot be sent to a worker ({error}). Set workers to 0."
+            ) from None
         with self.guard, contextlib.suppress(OSError):
             if self.ending:
-                answers.put(("failed", self.ending))
+                answers.put(("failed", RunError(self.ending)))
             else:
-                self.askers[number := next(self.numbers)] = answers
-                pickle.dump((number, task, arguments), self.child.stdin)
+                self.askers[number] = answers
+                self.child.stdin.write(request)
                 self.child.stdin.flush()
         return answers
 
@@ -124,4 +143,4 @@ class _Process:
                 last_words = ["If memory ran out, lower workers or batch_size."]
             self.ending = " ".join([f"died: its worker ended with status {status}.", *last_words])
             for asker in self.askers.values():
-                asker.put(("failed", self.ending))
+                asker.put(("failed", RunError(self.ending)))

@@ -15,12 +15,12 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError, JobPaths
 
-from medlib.errors import InputError
+from medlib.errors import InputError, RunError
 from medlib.files import keep_if_sound, sealing
 from medlib.spec import Run
 from medlib.store import Store
 from medlib.sweep.devices import worker_devices
-from medlib.sweep.local import Outcome, missing_runs, run_missing
+from medlib.sweep.local import Tally, missing_runs, run_missing
 from medlib.sweep.progress import Progress
 
 LONGEST_POLL_SECONDS, LONGEST_COMPLETING_SECONDS = 30, 180
@@ -50,7 +50,7 @@ class Pack(submitit.helpers.Checkpointable):
     cluster: Cluster
     kept_weights: Collection[str]
 
-    def __call__(self) -> dict[str, str]:
+    def __call__(self) -> dict[str, RunError]:
         cluster = self.cluster
         devices = worker_devices(cluster.device, cluster.workers, cluster.step_bytes)
         return run_missing(self.runs, self.store, devices, self.kept_weights).failures
@@ -58,13 +58,13 @@ class Pack(submitit.helpers.Checkpointable):
 
 def run_on_slurm(
     runs: Iterable[Run], store: Store, cluster: Cluster, kept_weights: Collection[str]
-) -> Outcome:
+) -> Tally:
     """Submit the runs that are neither stored nor queued, and wait for all of them.
 
     Ending this process cancels nothing, and a later call waits for the same jobs.
     """
     if not (missing := missing_runs(runs, store)):
-        return Outcome()
+        return Tally()
     if not shutil.which("sbatch"):
         raise InputError("slurm: there is no sbatch here. Run the notebook on a login node.")
     folder, name = store.folder("slurm"), _job_name(store)
@@ -121,8 +121,8 @@ def _submit(packs: list[Pack], folder: Path, name: str, cluster: Cluster) -> dic
     return job_of
 
 
-def _wait(runs: list[Run], job_of: dict[str, str], store: Store) -> Outcome:
-    outcome, waiting, pause = Outcome(), {run.key: run for run in runs}, 0.5
+def _wait(runs: list[Run], job_of: dict[str, str], store: Store) -> Tally:
+    tally, waiting, pause = Tally(), {run.key: run for run in runs}, 0.5
     with Progress(runs) as progress:
         while waiting:
             time.sleep(pause := min(1.1 * pause, LONGEST_POLL_SECONDS))
@@ -130,8 +130,8 @@ def _wait(runs: list[Run], job_of: dict[str, str], store: Store) -> Outcome:
                 live = _live_jobs(_job_name(store))
             except InputError:
                 continue  # a busy controller does not always answer
-            for key in store.finished(waiting):
-                outcome.trained.add(key)
+            for key in list(filter(store.record, waiting)):
+                tally.trained.add(key)
                 progress.advance(waiting[key], waiting[key].image_passes)
                 progress.finish(waiting.pop(key))
             for job in {job_of[key] for key in waiting} - live:
@@ -141,16 +141,16 @@ def _wait(runs: list[Run], job_of: dict[str, str], store: Store) -> Outcome:
                     f"died: its Slurm job ended early. See slurm/{paths.stdout.name} in the store."
                 )
                 for key in [key for key in waiting if job_of[key] == job]:
-                    outcome.failures[key] = failures.get(key, ended)
+                    tally.failures[key] = failures.get(key, RunError(ended))
                     progress.finish(waiting.pop(key))
     # On a network disk, a job's last file can appear after the job has gone.
-    for key in store.finished(list(outcome.failures)):
-        del outcome.failures[key]
-        outcome.trained.add(key)
-    return outcome
+    for key in list(filter(store.record, tally.failures)):
+        del tally.failures[key]
+        tally.trained.add(key)
+    return tally
 
 
-def _failures(paths: JobPaths) -> dict[str, str]:
+def _failures(paths: JobPaths) -> dict[str, RunError]:
     try:
         status, result = pickle.loads(paths.result_pickle.read_bytes())
     except (FileNotFoundError, EOFError, pickle.UnpicklingError):

@@ -12,6 +12,7 @@ import queue
 import sys
 import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Generator
 from typing import Any
@@ -47,21 +48,16 @@ def main(device_name: str) -> None:
     gc.disable()
     import torch
 
-    from medlib.train.batches import preview
-    from medlib.train.loop import export, train
-    from medlib.train.pace import measure_pace
+    from medlib.train import jobs
     from medlib.train.processor import at_full_speed
-    from medlib.train.turns import isolated
 
     gc.freeze()
     gc.enable()
     device = torch.device(device_name)
-    at_once: dict[str, Callable] = {"export": export, "preview": preview, "pace": measure_pace}
 
-    def start(task: str, arguments: tuple) -> Generator[int, None, object]:
-        if task == "train":
-            return (yield from isolated(train(arguments[0], device), device))
-        return at_once[task](device, *arguments)
+    def start(task: str, arguments: bytes) -> Generator:
+        # Opened only now, so that an error in importing a user's code belongs to its task.
+        return (yield from jobs.start(device, task, pickle.loads(arguments)))
 
     with at_full_speed(device):
         _serve(requests, start, answer)
@@ -84,9 +80,11 @@ def _serve(requests: queue.SimpleQueue, start: Callable[..., Any], answer: Calla
             except StopIteration as end:
                 last = "done", end.value
             except RunError as error:
-                last = "failed", str(error)
+                last = "failed", error
             except Exception as error:
-                last = "broken", f"{type(error).__name__}: {error}"
+                failure = RunError(f"{type(error).__name__}: {error}")
+                failure.trace = f"\n\nIn the worker:\n{traceback.format_exc()}"
+                last = "broken", failure
             answer(number, "progress", images.pop(number, 0))
             answer(number, *last)
             del active[number]

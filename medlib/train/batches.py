@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from medlib.errors import RunError
 from medlib.spec import Augmentation, Examples, Job, Preprocessing, Recipe
 from medlib.train.processor import has_room
 
 # Larger batches predict no faster and only take memory.
 PREDICTION_PIXELS = {"cpu": 256 * 32 * 32, "cuda": 2048 * 32 * 32}
 # What each of a training image's random numbers in [0, 1) decides.
-WARP, SHIFT, VIEW, DRAWS_PER_IMAGE = slice(0, 3), slice(3, 5), 5, 6
+WARP, SHIFT, COPY, DRAWS_PER_IMAGE = slice(0, 3), slice(3, 5), 5, 6
 
 
 class Images:
@@ -45,6 +46,12 @@ class Images:
         images = prepare(pixels, recipe.preprocessing)
         if draws is not None and recipe.augmentation:
             images = augment(images, recipe.augmentation, draws[:, WARP])
+        if draws is not None and recipe.augment:
+            images = recipe.augment.function(given := images.expand(-1, 3, -1, -1).contiguous())
+            if getattr(images, "shape", None) != given.shape:
+                raise RunError(
+                    f"augment must return a tensor of its input's shape, {tuple(given.shape)}."
+                )
         return images
 
 
@@ -57,8 +64,10 @@ def preview(device: torch.device, job: Job) -> np.ndarray:
     """The training images as scored, then twice augmented: (3, images, side, side, channels)."""
     images, generator = Images(job.train, job.recipe, device), torch.Generator()
     draws = None, draw(len(images), generator), draw(len(images), generator)
-    views = [images.batch(torch.arange(len(images)), drawn) for drawn in draws]
-    return torch.stack(views).movedim(2, -1).numpy()
+    copies = [
+        images.batch(torch.arange(len(images)), drawn).expand(-1, 3, -1, -1) for drawn in draws
+    ]
+    return torch.stack(copies).movedim(2, -1).numpy()
 
 
 def prediction_batch(preprocessing: Preprocessing, device: torch.device) -> int:

@@ -22,7 +22,7 @@ TRAINING_PER_WRITING = 30
 
 
 @dataclass
-class Progress:
+class Epochs:
     """The epochs so far, and the best of them."""
 
     history: list[dict[str, float | None]] = field(default_factory=list)
@@ -36,26 +36,26 @@ class Checkpoint:
         self.path, self.learner = path, learner
         self.next_write = 0.0
 
-    def save_if_due(self, progress: Progress) -> None:
-        done, epochs = len(progress.history), self.learner.recipe.epochs
-        long = progress.seconds * epochs / done >= LONG_RUN_SECONDS
+    def save_if_due(self, so_far: Epochs) -> None:
+        done, epochs = len(so_far.history), self.learner.recipe.epochs
+        long = so_far.seconds * epochs / done >= LONG_RUN_SECONDS
         if not self.path or not long or (start := time.perf_counter()) < self.next_write:
             return
         learner = self.learner
         random = {"own": learner.generator.get_state(), **random_state(learner.device)}
-        groups = {"model": learner.model.learned_state(), "kept": progress.kept_state}
+        groups = {"model": learner.model.learned_state(), "kept": so_far.kept_state}
         groups |= {"random": random, "objective": learner.objective.state_dict()}
         groups |= learner.optimizer.state_dict()["state"]
         tensors = {f"{g}/{k}": value for g, state in groups.items() for k, value in state.items()}
-        facts = [progress.history, progress.seconds, progress.kept_epoch, learner.peak_bytes]
+        facts = [so_far.history, so_far.seconds, so_far.kept_epoch, learner.peak_bytes]
         header = {"progress": json.dumps(facts), "scaler": json.dumps(learner.scaler.state_dict())}
         write_tensors(self.path, tensors, sealing, header)
         self.next_write = start + TRAINING_PER_WRITING * (time.perf_counter() - start)
 
-    def resume(self) -> Progress:
+    def resume(self) -> Epochs:
         """Put the learner back where the checkpoint left it, if there is one."""
         if not (self.path and keep_if_sound(self.path)):
-            return Progress()
+            return Epochs()
         groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
         with safe_open(self.path, "pt") as file:
             *facts, self.learner.peak_bytes = json.loads(file.metadata()["progress"])
@@ -75,4 +75,4 @@ class Checkpoint:
                 state[name] = torch.empty_like(weight).copy_(state[name])
         learner.generator.set_state(random["own"])
         set_random_state(random, learner.device)
-        return Progress(*facts, kept_state=groups["kept"])  # type: ignore[misc]
+        return Epochs(*facts, kept_state=groups["kept"])  # type: ignore[misc]

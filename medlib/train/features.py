@@ -15,17 +15,17 @@ from torch import Tensor
 from medlib.files import is_sound, keep_if_sound, sealing
 from medlib.spec import Examples, Job, digest_of, settings, versions
 from medlib.store import Store
-from medlib.train.batches import VIEW, WARP, Images, augment, draw, prediction_batch
+from medlib.train.batches import COPY, WARP, Images, augment, draw, prediction_batch
 from medlib.train.processor import has_room
 
-# A view is cut into parts so that several workers can fill it together.
+# A copy is cut into parts so that several workers can fill it together.
 PARTS, SMALLEST_PART = 8, 64
 
 
 class Features(Images):
-    """Each image has `views` fixed views: itself, then augmented ones.
+    """Each image has `copies` fixed copies: itself, then augmented ones.
 
-    Where the disk has too little room, or there is no store, the same views are computed as needed.
+    With too little room on disk, or no store, the same copies are computed as needed.
     `prefix_name` stands for all that decides `prefix`'s output, beside the job's first backbone.
     """
 
@@ -35,17 +35,17 @@ class Features(Images):
         job: Job,
         prefix: Callable[[Tensor], Tensor],
         prefix_name: str,
-        views: int,
+        copies: int,
         device: torch.device,
     ) -> None:
         whole = examples.whole or examples
         self.source = Images(whole, job.recipe, device)
         self.examples, self.recipe, self.device = examples, job.recipe, device
-        self.prefix, self.views = prefix, views
+        self.prefix, self.copies = prefix, copies
         order = whole.positions.argsort()
         places = order[whole.positions.searchsorted(examples.positions, sorter=order)]
         self.places = torch.tensor(places, device=device)
-        self.draws = draw(views * len(whole), torch.Generator().manual_seed(0)).to(device)
+        self.draws = draw(copies * len(whole), torch.Generator().manual_seed(0)).to(device)
         self.part_size = max(SMALLEST_PART, math.ceil(len(whole) / PARTS))
         self.parts: dict[tuple[int, int], np.ndarray] = {}
         self.held: Tensor | None = None
@@ -61,37 +61,37 @@ class Features(Images):
         return self.held is not None
 
     def hold(self) -> None:
-        """Keep every view of every image on the device."""
+        """Keep every copy of every image on the device."""
         rows = torch.arange(len(self), device=self.device)
-        views = (torch.full_like(rows, view) for view in range(self.views))
-        self.held = torch.stack([self._fetch(rows, view) for view in views])
+        copies = (torch.full_like(rows, copy) for copy in range(self.copies))
+        self.held = torch.stack([self._fetch(rows, copy) for copy in copies])
 
     def batch(self, rows: Tensor, draws: Tensor | None = None) -> Tensor:
-        views = torch.zeros_like(rows) if draws is None else (draws[:, VIEW] * self.views).long()
-        return self._fetch(rows, views) if self.held is None else self.held[views, rows]
+        copies = torch.zeros_like(rows) if draws is None else (draws[:, COPY] * self.copies).long()
+        return self._fetch(rows, copies) if self.held is None else self.held[copies, rows]
 
-    def _fetch(self, rows: Tensor, views: Tensor) -> Tensor:
+    def _fetch(self, rows: Tensor, copies: Tensor) -> Tensor:
         if not self.parts:
-            return self._compute(self.places[rows], views)
-        size, pairs = self.part_size, zip(views.tolist(), self.places[rows].tolist(), strict=True)
+            return self._compute(self.places[rows], copies)
+        size, pairs = self.part_size, zip(copies.tolist(), self.places[rows].tolist(), strict=True)
         features = np.stack(
-            [self.parts[view, place // size][place % size] for view, place in pairs]
+            [self.parts[copy, place // size][place % size] for copy, place in pairs]
         )
         return torch.from_numpy(features).to(self.device)
 
     @torch.no_grad()
-    def _compute(self, places: Tensor, views: Tensor) -> Tensor:
+    def _compute(self, places: Tensor, copies: Tensor) -> Tensor:
         images = self.source.batch(places)
-        if self.recipe.augmentation and (varied := views > 0).any():
-            draws = self.draws[(views * len(self.source) + places)[varied], WARP]
+        if self.recipe.augmentation and (varied := copies > 0).any():
+            draws = self.draws[(copies * len(self.source) + places)[varied], WARP]
             images[varied] = augment(images[varied], self.recipe.augmentation, draws)
         return self.prefix(images)
 
     def _fill(self, store: Store, key: str) -> None:
         folder = store.folder("features")
         paths = {
-            (view, part): folder / f"{key}-{view}-{part}.npy"
-            for view in range(self.views)
+            (copy, part): folder / f"{key}-{copy}-{part}.npy"
+            for copy in range(self.copies)
             for part in range(math.ceil(len(self.source) / self.part_size))
         }
         if missing := [place for place, path in paths.items() if not is_sound(path)]:
@@ -108,11 +108,11 @@ class Features(Images):
                             self._write(paths[place], *place, tuple(example.shape))
         self.parts = {place: np.asarray(np.load(path, "r")) for place, path in paths.items()}
 
-    def _write(self, path: Path, view: int, part: int, shape: tuple[int, ...]) -> None:
+    def _write(self, path: Path, copy: int, part: int, shape: tuple[int, ...]) -> None:
         places = torch.arange(len(self.source), device=self.device).split(self.part_size)[part]
         size = prediction_batch(self.recipe.preprocessing, self.device)
         with sealing(path) as partial:
             array = open_memmap(partial, "w+", np.float32, (len(places), *shape))
             for at, batch in zip(range(0, len(places), size), places.split(size), strict=True):
-                array[at : at + size] = self._compute(batch, torch.full_like(batch, view)).cpu()
+                array[at : at + size] = self._compute(batch, torch.full_like(batch, copy)).cpu()
             del array

@@ -1,6 +1,7 @@
 """A model with its optimiser, its loss and its sources of randomness."""
 
 import math
+import random
 import sys
 from collections.abc import Callable, Iterator
 
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from medlib import metrics
-from medlib.errors import DIVERGED, RunError
-from medlib.models.methods import METHODS
+from medlib.errors import Diverged
+from medlib.models.methods import BUILT
 from medlib.models.networks import build
 from medlib.spec import Examples, Job
 from medlib.train import graphs
@@ -20,7 +21,7 @@ from medlib.train.objective import Objective
 from medlib.train.processor import compile_pays, product_type
 from medlib.train.turns import Work, wait_for
 
-DIVERGENCE = DIVERGED + ": {}. Try a lower learning rate."
+DIVERGENCE = "diverged: {}. Try a lower learning rate."
 # Cached features are small, so many more of them than of images can be predicted at once.
 CACHED_PREDICTION_VALUES = 2**20
 
@@ -29,9 +30,12 @@ class Learner:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job, self.recipe, self.device = job, job.recipe, device
         side = self.recipe.preprocessing.input_size
+        if has_own_code := job.model.network or self.recipe.loss or self.recipe.augment:
+            random.seed(job.seed)
+            np.random.seed(job.seed)
         self.model = build(job.model, len(job.classes), side, job.seed, device)
         self.product_type = product_type(self.recipe.precision, device)
-        cached = self.recipe.cached_views
+        cached = self.recipe.cached_copies
         self.forward = self._in_precision(self.model.from_prefix if cached else self.model)
         if compile_pays(job, device):
             self.model.compile_blocks()
@@ -51,14 +55,18 @@ class Learner:
         self.generator = torch.Generator().manual_seed(job.seed)
         self.loss_sum = torch.zeros((), device=device)
         self.piece_size, self.peak_bytes = sys.maxsize, 0
-        self.replayer = graphs.Replayer(device)
+        # A graph repeats kernels and no Python, and a user's code may depend on either.
+        self.replayer, self.may_replay = (
+            graphs.Replayer(device),
+            not (job.plain or has_own_code),
+        )
 
     def inputs(self, examples: Examples, training: bool = False) -> Images:
-        if not (views := self.recipe.cached_views):
+        if not (copies := self.recipe.cached_copies):
             return Images(examples, self.recipe, self.device)
         prefix = self._in_precision(self.model.prefix)
-        name = f"{METHODS[self.job.model.method].cached} in {self.product_type}"
-        return Features(examples, self.job, prefix, name, views if training else 1, self.device)
+        name = f"{BUILT[self.job.model.method].cached} in {self.product_type}"
+        return Features(examples, self.job, prefix, name, copies if training else 1, self.device)
 
     def batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Each step's rows, random draws and learning rate, all sent to the device at once."""
@@ -85,11 +93,11 @@ class Learner:
             yield len(rows)
         yield from wait_for(self.device)
         if not math.isfinite(loss := self.loss_sum.item() / len(batches)):
-            raise RunError(DIVERGENCE.format(f"loss {loss} in epoch {epoch + 1}"))
+            raise Diverged(DIVERGENCE.format(f"loss {loss} in epoch {epoch + 1}"))
         return loss
 
     def step(self, images: Images, rows: Tensor, draws: Tensor, rate: Tensor) -> None:
-        if not self.job.plain and images.resident and graphs.pay(self.device, self.peak_bytes):
+        if self.may_replay and images.resident and graphs.pay(self.device, self.peak_bytes):
             self.replayer.call(lambda *batch: self._step(images, *batch), rows, draws, rate)
         else:
             self._step(images, rows, draws, rate)
@@ -109,7 +117,7 @@ class Learner:
         yield from wait_for(self.device)
         logits, volumes = torch.cat(outputs).cpu().numpy(), images.examples.volumes
         if not np.isfinite(logits).all():
-            raise RunError(DIVERGENCE.format("its outputs are not finite"))
+            raise Diverged(DIVERGENCE.format("its outputs are not finite"))
         return logits if volumes is None else metrics.by_volume(logits, volumes)
 
     def _step(self, images: Images, rows: Tensor, draws: Tensor, rate: Tensor) -> None:

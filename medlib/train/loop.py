@@ -2,7 +2,9 @@
 
 import platform
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 import numpy as np
 import timm
@@ -12,7 +14,8 @@ from safetensors.torch import load_file
 import medlib
 from medlib import metrics
 from medlib.files import sealing
-from medlib.models.saved import save_model, write_tensors
+from medlib.models.networks import build
+from medlib.models.saved import SavedModel, write_model, write_tensors
 from medlib.spec import NUMERICS_VERSION, Job
 from medlib.store import Record, Store
 from medlib.train.checkpoint import Checkpoint
@@ -38,34 +41,34 @@ def _fit(learner: Learner, start: float) -> Work[tuple[dict[str, np.ndarray], Re
     store = Store(job.store) if job.store else None
     training, validation = learner.inputs(job.train, training=True), learner.inputs(job.validation)
     checkpoint = Checkpoint(store.checkpoint(job.key) if store else None, learner)
-    progress = checkpoint.resume()
+    so_far = checkpoint.resume()
     scored, offsets = job.validation.scored(), learner.objective.offsets_of(job.validation)
     learned, kept_logits = learner.model.learned_state(), None
-    start -= progress.seconds
-    yield len(progress.history) * (job.recipe.epoch_images or len(training))
+    start -= so_far.seconds
+    yield len(so_far.history) * (job.recipe.epoch_images or len(training))
 
-    for epoch in range(len(progress.history), job.recipe.epochs):
+    for epoch in range(len(so_far.history), job.recipe.epochs):
         loss = yield from learner.train_epoch(training, epoch)
         logits = yield from learner.predict(validation)
         answers = (logits + offsets)[scored], job.validation.targets[scored]
         score = metrics.score(job.recipe.validation_metric, *answers)
-        earlier = (past["validation_score"] or 0 for past in progress.history)
+        earlier = (past["validation_score"] or 0 for past in so_far.history)
         if score is None or score > max(earlier, default=-1):
-            progress.kept_epoch, kept_logits = epoch + 1, logits
-            progress.kept_state = {name: value.clone() for name, value in learned.items()}
-        progress.history.append({"loss": loss, "validation_score": score})
-        progress.seconds = time.perf_counter() - start
-        checkpoint.save_if_due(progress)
+            so_far.kept_epoch, kept_logits = epoch + 1, logits
+            so_far.kept_state = {name: value.clone() for name, value in learned.items()}
+        so_far.history.append({"loss": loss, "validation_score": score})
+        so_far.seconds = time.perf_counter() - start
+        checkpoint.save_if_due(so_far)
 
-    learner.model.load_learned(progress.kept_state)
+    learner.model.load_learned(so_far.kept_state)
     if kept_logits is None:
         kept_logits = yield from learner.predict(validation)
     test_logits = yield from learner.predict(learner.inputs(job.test))
     if store and job.keep_weights:
-        write_tensors(store.weights(job.key), progress.kept_state, sealing)
+        write_tensors(store.weights(job.key), so_far.kept_state, sealing)
     return {"validation": kept_logits, "test": test_logits}, Record(
-        progress.history,
-        progress.kept_epoch,
+        so_far.history,
+        so_far.kept_epoch,
         time.perf_counter() - start,
         learner.model.sizes() | {"peak_bytes": learner.peak_bytes},
         _provenance(device, learner.product_type),
@@ -73,12 +76,22 @@ def _fit(learner: Learner, start: float) -> Work[tuple[dict[str, np.ndarray], Re
     )
 
 
-def export(device: torch.device, job: Job) -> None:
-    """Save a finished run's model, from its backbones and the weights that the store kept."""
-    assert job.store and job.model_folder
-    model = Learner(job, device).model
+def restore(device: torch.device, job: Job) -> SavedModel:
+    """A finished run's model, from its backbones and the weights that the store kept."""
+    assert job.store
+    spec, preprocessing = job.model, job.recipe.preprocessing
+    # A specialist is shown only the view that it knows.
+    preprocessing = replace(preprocessing, views=job.train.views or preprocessing.views)
+    with torch.random.fork_rng(devices=[]):
+        model = build(spec, len(job.classes), preprocessing.input_size, job.seed, device)
     model.load_learned(load_file(Store(job.store).weights(job.key)))
-    save_model(model, job, job.model_folder)
+    names = [backbone.name for backbone in spec.backbones]
+    facts = list(job.classes), job.train.targets.ndim == 2, preprocessing
+    return SavedModel(model.eval(), *facts, spec.method, dict(spec.options), names)
+
+
+def export(device: torch.device, job: Job, folder: Path) -> None:
+    write_model(restore(device, job), folder)
 
 
 def _provenance(device: torch.device, product_type: torch.dtype) -> dict[str, str]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from medlib.errors import RunError
+from medlib.own_code import OwnCode
 from medlib.spec import Correction, Examples, Job
 
 SMALLEST_PRIOR = 1e-12
@@ -60,6 +62,8 @@ class Objective(nn.Module):
 
     def losses(self, logits: Tensor, rows: Tensor) -> Tensor:
         targets = self.targets[rows]
+        if self.recipe.loss:
+            return self._own_losses(self.recipe.loss, logits, rows)
         if self.multi_label:
             return functional.binary_cross_entropy_with_logits(
                 logits,
@@ -87,6 +91,14 @@ class Objective(nn.Module):
         """Group DRO (Sagawa et al., 2020): a cell's weight grows with its mean loss."""
         if self.recipe.group_dro:
             self.cell_log_weights += self.recipe.group_dro * (losses @ self._members(rows))
+
+    def _own_losses(self, loss: OwnCode, logits: Tensor, rows: Tensor) -> Tensor:
+        targets = self.targets[rows].float() if self.multi_label else self.targets[rows]
+        losses = loss.function(logits + self.offsets[rows], targets)
+        if getattr(losses, "shape", ())[:1] != (len(rows),):
+            raise RunError("loss must return a loss for each image, as reduction='none' gives.")
+        anchor = self.recipe.correction.anchor if self.recipe.correction else 0
+        return losses.view(len(rows), -1).float().mean(1) + anchor * logits.var(dim=1, correction=0)
 
     def _members(self, rows: Tensor) -> Tensor:
         """(images, cells), where each cell that is in the batch sums to 1."""

@@ -34,21 +34,25 @@ def has_room(device: torch.device, size_bytes: int) -> bool:
 def compile_pays(job: Job, device: torch.device) -> bool:
     recipe = job.recipe
     pixels = len(job.train) * recipe.epochs * recipe.preprocessing.input_size**2
-    wanted = pixels >= COMPILED_FROM_PIXELS and not (job.plain or recipe.cached_views)
+    wanted = pixels >= COMPILED_FROM_PIXELS and not (job.plain or recipe.cached_copies)
     return device.type == "cuda" and wanted and has_triton()
 
 
 @contextlib.contextmanager
 def at_full_speed(device: torch.device) -> Iterator[None]:
-    """The settings of a process that does nothing but train."""
+    """The settings for training. A caller's own come back afterwards."""
+    threads, tf32 = torch.get_num_threads(), torch.backends.cudnn.allow_tf32
     torch.set_flush_denormal(True)  # many processors take a slow path for such tiny numbers
     # One thread, however many workers there are, so that scores do not depend on their number.
     torch.set_num_threads(1)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would round to 19 bits
-    with fast_products() if device.type == "cpu" else contextlib.nullcontext():
-        yield
+    torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions would round to 19 bits
+    try:
+        with fast_products() if device.type == "cpu" else torch.cuda.device(device):
+            yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.allow_tf32 = tf32
 
 
 @contextlib.contextmanager

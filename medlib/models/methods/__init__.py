@@ -5,7 +5,9 @@ This list is all that planning knows of them, so it must not import torch.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
+
+Option = float | str
 
 
 @dataclass(frozen=True)
@@ -20,20 +22,20 @@ class Method:
 
     builder: str
     rates: tuple[float, ...]
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Option | tuple[str, ...]] = field(default_factory=dict)
     second: Literal["medical", "side"] | None = None
     cached: str = ""
     in_place: bool = False
     version: int = 1
 
-    def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, Option]:
         return {k: v[0] if isinstance(v, tuple) else v for k, v in self.options.items()}
 
 
-_ADAPTER = {"width": 40, "placement": ("block", "mlp")}
-_EXPERTS = {"width": 40, "fusion": ("output", "block")}
+_ADAPTER: dict = {"width": 40, "placement": ("block", "mlp")}
+_EXPERTS: dict = {"width": 40, "fusion": ("output", "block")}
 _GATED = _EXPERTS | {"gate": ("static", "input")}
-_LSPT = {"length": 10, "coding": ("both", "spatial", "temporal", "none")}
+_LSPT: dict = {"length": 10, "coding": ("both", "spatial", "temporal", "none")}
 
 METHODS = {
     "full": Method("subsets:Full", (1e-4, 1e-5), {"drop_path": 0.1}, in_place=True),
@@ -52,8 +54,12 @@ METHODS = {
     "lora": Method("lora:LoRA", (1e-3, 3e-3), {"rank": 8}, in_place=True),
 }
 
-# `stock` is the grid studies' model: any timm network, all of it trained.
-STOCK = "stock"
-BUILDERS = {STOCK: "medlib.models.stock:with_new_head"} | {
-    name: f"{__name__}.{method.builder}" for name, method in METHODS.items()
+# `stock` is the multi-domain paper's model, and `own` the user's network.
+STOCK, OWN = "stock", "own"
+# Every kind of model that can be built. One with no rates takes its study's.
+BUILT = METHODS | {
+    STOCK: Method(".stock:with_new_head", ()),
+    OWN: Method(".own:OwnNetwork", (1e-3, 3e-4)),
+    "cnn": Method("cnn:Tuned", (1e-3, 3e-4), in_place=True),
+    "cnn-linear": Method("cnn:Frozen", (1e-2, 1e-3), cached="pooled", in_place=True),
 }

@@ -1,0 +1,1 @@
+"""What only the book needs: recordings, claims, cards and explorers."""

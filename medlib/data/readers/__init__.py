@@ -1,0 +1,1 @@
+"""From files as people and publishers keep them to a manifest."""

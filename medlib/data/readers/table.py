@@ -1,0 +1,168 @@
+"""A user's own table of images, as people save and type it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import pandas as pd
+
+from medlib.data.manifest import LABEL_SEPARATOR, SPLITS, UNCERTAIN, Manifest
+from medlib.data.pixels import PixelCache
+from medlib.data.readers.group_columns import NO_COLUMN, doubt, read_groups, suspects
+from medlib.data.readers.spreadsheet import cells_of, column, first_header, read_cells
+from medlib.errors import InputError, listing, plural, suggest
+
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+FLAG_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Headers that differ from `label`, `domain` and `patient`, or from the study's `usual` two.
+
+    A grid needs a domain for each image. A task does not, and its images may have several labels:
+    joined by `|` in one column, or as several columns of 0 and 1.
+    """
+
+    label: str | tuple[str, ...] | None = None
+    domain: str | None = None
+    patient: str | None = None
+    usual: tuple[str, str] = field(default=("label", "domain"), compare=False)
+    for_grid: bool = field(default=True, compare=False)
+
+
+def read_table(given: Path | pd.DataFrame, columns: Columns, cache: PixelCache) -> Manifest:
+    """Image paths are relative to the table, or for a DataFrame to the working folder.
+
+    Rows are numbered as in a spreadsheet, or in a DataFrame from 0.
+    """
+    path = given if isinstance(given, Path) else Path.cwd() / "DataFrame"
+    table = read_cells(path, "path") if isinstance(given, Path) else cells_of(given)
+    if table.empty:
+        raise InputError(f"{path.name} has no rows below its header.")
+    written = _filled(column(table, "path", path), "path", path)
+    paths = written.str.replace("\\", "/").str.replace(r"^~/", f"{Path.home()}/", regex=True)
+    rows = pd.DataFrame(
+        {"path": paths, "written": written.mask(written == paths, ""), "line": table.index}
+    )
+    label = columns.label or first_header(table, "label", *columns.usual[:1]) or "label"
+    rows["label"], multi_label = _labels(table, label, columns.for_grid, path)
+    distinct = rows.drop_duplicates(["path", "label"])
+    if len(clash := distinct[distinct.duplicated("path")]) and not cache.tolerant:
+        raise InputError(
+            f"{path.name}, row {clash.index[0]}: {clash.path.iloc[0]} is listed again under "
+            f"another label. Write several labels in one row, as a{LABEL_SEPARATOR}b."
+        )
+    notes = ["An image may have several labels."] if multi_label else []
+
+    domain = columns.domain or first_header(table, "domain", *columns.usual[1:])
+    views_will_do = len(cache.preprocessing.views or ()) > 1
+    if domain or (columns.for_grid and not views_will_do):
+        rows["domain"] = column(table, domain or "domain", path, "domain_column")
+        _refuse_two_spellings(rows.domain, path)
+        if not columns.for_grid:
+            rows["domain"] = rows.domain.replace("", "(blank)")
+    blank = rows.get("domain", pd.Series("-", rows.index)) == ""
+    if blank.all():
+        raise InputError(f"{path.name} lists no image with a domain.")
+    if blank.any():
+        notes.append(f"Left out: {plural(blank.sum(), 'image')} whose domain is blank.")
+
+    names = ["path", *(label if isinstance(label, tuple) else [label]), domain]
+    used = [str(column(table, name, path).name) for name in names if name]
+    if split := first_header(table, "split") or _header_of_splits(table, used):
+        rows["split"] = _splits(values := column(table, split, path), path)
+        used.append(str(values.name))
+    is_declined = (columns.patient or "").casefold() == NO_COLUMN
+    if not is_declined:
+        groups, headers = read_groups(table, columns.patient, used, path)
+        rows = rows.join(groups)
+        if headers:
+            notes.append(f"Images that share a {' or a '.join(headers)} are split as one.")
+    rows["origin"] = f"{path.name}, row " + rows.index.astype(str) + ": " + rows.path
+    name = f"{path.absolute().parent.name}/{path.name}"
+    manifest = Manifest.of_files(name, path.parent, rows[~blank], cache, notes)
+    manifest = manifest.accounting_for(rows[blank], "its domain is blank")
+    if not (is_declined or manifest.is_grouped) and (found := suspects(table, rows.label, used)):
+        if not cache.tolerant:
+            raise doubt(found, path)
+        manifest = manifest.with_rows(manifest.rows, str(doubt(found, path)))
+    return replace(manifest, multi_label=multi_label)
+
+
+def joined_flags(table: pd.DataFrame, headers: Sequence[str], path: Path) -> pd.Series:
+    """Columns of 1, 0 and -1 (uncertain) as one label for each row."""
+    labels = pd.Series("", table.index, str)
+    for name in sorted(headers):
+        values = column(table, name, path)
+        text = values.str.casefold().replace(FLAG_WORDS).str.replace(",", ".")
+        words = {0: "", 1: name + LABEL_SEPARATOR, -1: UNCERTAIN + name + LABEL_SEPARATOR}
+        if (parts := pd.to_numeric(text, errors="coerce").map(words)).isna().any():
+            row = parts.index[parts.isna()][0]
+            raise InputError(f"{path.name}, row {row}: {name} is {values[row]!r}, not 1, 0 or -1.")
+        labels += parts.astype(str)
+    return labels.str.removesuffix(LABEL_SEPARATOR)
+
+
+def _labels(
+    table: pd.DataFrame, header: str | tuple[str, ...], single: bool, path: Path
+) -> tuple[pd.Series, bool]:
+    """Each row's label, and whether labels join several classes."""
+    if isinstance(header, tuple) and len(header) > 1:
+        return joined_flags(table, header, path), True
+    values = column(table, header if isinstance(header, str) else header[0], path, "label_column")
+    values = _filled(values, "label", path).rename("label")
+    if single or not values.str.contains(LABEL_SEPARATOR, regex=False).any():
+        _refuse_two_spellings(values, path)
+        return values, False
+    parts = values.str.split(LABEL_SEPARATOR).explode().str.strip()
+    _refuse_two_spellings(parts, path)
+    return parts.groupby(level=0).agg(lambda p: LABEL_SEPARATOR.join(sorted(set(p) - {""}))), True
+
+
+def _filled(values: pd.Series, name: str, path: Path) -> pd.Series:
+    if blank := values.index[values == ""].astype(str).tolist():
+        raise InputError(f"{path.name}: the {name} is blank in row {listing(blank)}.")
+    return values
+
+
+def _header_of_splits(table: pd.DataFrame, used: Sequence[str]) -> str | None:
+    """A column that holds only the names of splits is the split, whatever it is called."""
+    for header, values in table.items():
+        found = {SPLIT_NAMES.get(text, text) for text in map(str.casefold, values.unique())}
+        is_whole = "train" in found and found <= set(SPLITS)
+        is_partial = {"", "test"} <= found <= {"", "validation", "test"}
+        if header not in used and (is_whole or is_partial):
+            return header
+    return None
+
+
+def _splits(values: pd.Series, path: Path) -> pd.Series:
+    """Where no row is marked for training, the blank ones are."""
+    if (values == "").all():
+        return values
+    splits = values.str.casefold().map(SPLIT_NAMES)
+    if not (splits == "train").any():
+        splits = splits.mask(values == "", "train")
+    if splits.isna().any():
+        row = splits.index[splits.isna()][0]
+        raise InputError(
+            f"{path.name}, row {row}: {values[row]!r} is not a split. "
+            + suggest(values[row], ["train", "val", "test"])
+        )
+    return splits
+
+
+def _refuse_two_spellings(values: pd.Series, path: Path) -> None:
+    """'Glioma' beside 'glioma' would train as two classes."""
+    first = values.drop_duplicates()
+    for _, same in first.groupby(
+        first.str.casefold().str.split().str.join(" ").str.replace(r"(?<=\d)\.0+$", "", regex=True)
+    ):
+        if len(same) > 1:
+            spellings = " and ".join(f"{value!r} (row {row})" for row, value in same.items())
+            raise InputError(f"{path.name} has the {values.name}s {spellings}. Spell them alike.")

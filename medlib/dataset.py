@@ -1,0 +1,30 @@
+"""A dataset in the hand: read, audited and split as `your_task` would."""
+
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from medlib.data.splits import image_table
+from medlib.report.results import Shown
+from medlib.studies import YourTask
+
+Data: TypeAlias = str | Path | pd.DataFrame
+
+
+class Dataset(Shown):
+    """`rows` has the `path`, `label`, `domain`, `patient` and `split` of each image in use."""
+
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        self.parameters, self.study = parameters, YourTask(**parameters)
+        self.rows = image_table(self.study.manifests[0])
+
+    def parts(self) -> list[Any]:
+        counts = pd.crosstab(self.rows.label, self.rows.split).rename_axis(columns=None)
+        return [*self.study.about_data(), counts]
+
+
+def load(data: Data, **parameters: Any) -> Dataset:
+    """Read, audit and split a table, a DataFrame or a folder. It takes `your_task`'s parameters."""
+    # A copy, so that a later edit of the frame cannot move the splits.
+    return Dataset(parameters | {"data": data.copy() if isinstance(data, pd.DataFrame) else data})

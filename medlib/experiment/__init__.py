@@ -1,0 +1,1 @@
+"""What both experiments stand on: parameters, and a study that trains and writes."""

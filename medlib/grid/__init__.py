@@ -1,0 +1,1 @@
+"""The class × domain experiment: its plan, scores, figures and answer."""

@@ -1,0 +1,290 @@
+"""Pooled against specialised models on a class × domain grid."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+from pydantic import BeforeValidator, Field
+
+from medlib.data.manifest import SPLITS, Manifest
+from medlib.data.pixels import PixelCache
+from medlib.data.readers import polymnist
+from medlib.data.readers.sources import Source, open_dataset
+from medlib.data.readers.table import Columns
+from medlib.data.selection import rows_in_any
+from medlib.errors import InputError, RunError, listing, plural, suggest
+from medlib.experiment.parameters import (
+    PAPER_RESNET,
+    Ascending,
+    Count,
+    Dataset,
+    Percent,
+    Presets,
+    Several,
+    Values,
+    as_cells,
+    as_list,
+    one_of,
+)
+from medlib.experiment.study import Study
+from medlib.grid.answer import finalists
+from medlib.grid.plan import (
+    MODELS,
+    POOLED,
+    REMEDIES,
+    SPECIALIZED,
+    Amount,
+    Design,
+    Plan,
+    make_plan,
+    sampled_amounts,
+    spread_cells,
+)
+from medlib.grid.results import GridResults, summarise
+from medlib.grid.scores import score_grid
+from medlib.models.methods import BUILT, OWN, STOCK
+from medlib.out import save_model_in
+from medlib.spec import CACHED_COPIES, Augmentation, Recipe, Run, settings
+from medlib.store import Record, best_on_validation
+from medlib.sweep.local import export_models
+
+PAPER_SEEDS = [42, 73, 666, 777, 1009]
+# The smaller presets sample at the last few of these percentages that keep training sets small,
+SCALED_PERCENTS = 1, 2, 5, 10, 25, 50, 100
+# and on a larger grid than this they hold out only a few cells.
+LARGEST_WHOLE_GRID = 12
+SMALL_VIT = {"backbone": "dinov2-small", "image_size": 112}
+GRID_PRESETS = Presets(
+    every={"models": [POOLED, SPECIALIZED], "methods": [STOCK], "backbone": PAPER_RESNET},
+    scaled={"ood_levels": [0, 85, 100]},
+    quick={"seeds": PAPER_SEEDS[:1], "epochs": 10, "cell_count": 3, "percent_count": 2},
+    laptop={"seeds": PAPER_SEEDS[:3]},
+    paper={"seeds": PAPER_SEEDS, "ood_levels": [0, 25, 50, 75, 85, 95, 100], "cells": "all"}
+    | {"sampling_percents": [5, 10, 25, 35, 50, 75, 100]},
+)
+
+
+class PaperDataset(NamedTuple):
+    """What a study was designed for, a table's usual headers for it, and its reader."""
+
+    name: str = ""
+    headers: tuple[str, str] = "label", "domain"
+    read: Callable[[PixelCache], Manifest] = polymnist.built_in
+
+
+class GridStudy(Study):
+    """None sizes `sampling_percents` and `cells` to the data, by the three counts after them."""
+
+    results_type = GridResults
+    recipe = Recipe()
+    presets = GRID_PRESETS
+    dataset: ClassVar[PaperDataset] = PaperDataset()
+
+    data: Dataset = None
+    label_column: str | None = None
+    only_domains: Several[str] | None = None
+    models: Several[Annotated[str, one_of(*MODELS)]]
+    ood_levels: Ascending[Annotated[Percent, Field(ge=0)]]
+    sampling_percents: Ascending[Annotated[Percent, Field(gt=0)]] | None = None
+    cells: Annotated[Literal["all"] | list[tuple[str, str]] | None, BeforeValidator(as_cells)] = (
+        None
+    )
+    cell_count: Count = 10
+    percent_count: Count = 3
+    most_sampled_images: Count = 1500
+
+    @classmethod
+    def defaults(cls, given: Values) -> Values:
+        """A ViT's methods need a ViT, and more than a few of its patches."""
+        values = super().defaults(given)
+        names_methods = set(map(str, np.ravel(as_list(given.get("methods", []))))) - {STOCK, OWN}
+        if names_methods and values["backbone"] == PAPER_RESNET and "backbone" not in given:
+            return values | SMALL_VIT
+        return values
+
+    def default_dataset(self, cache: PixelCache) -> Manifest:
+        return self.dataset.read(cache)
+
+    def source(self) -> Source:
+        headers = self.label_column, self.domain_column, self.patient_column
+        domains: dict[str, list] = {name: [] for name in self.only_domains or ()}
+        return Source(self.data, Columns(*headers, self.dataset.headers), domains=domains)
+
+    def amounts(self) -> list[Amount]:
+        counts = self.manifest.counts
+        return sampled_amounts(self.percents(), counts["train"], counts["validation"])
+
+    def design(self) -> Design:
+        manifest = self.manifest
+        return Design(
+            manifest,
+            {name: (MODELS | REMEDIES)[name] for name in self.models},
+            self.amounts(),
+            self.ood_levels,
+            self.held_cells(),
+            self.seeds,
+            pools=[tuple(range(len(manifest.domains)))],
+            reported_in=manifest.domains * len(manifest.labels),
+        )
+
+    def held_cells(self) -> list[int]:
+        if isinstance(self.cells, list):
+            return sorted({self._cell_number(label, domain) for label, domain in self.cells})
+        if self.cells is None and np.prod(self.manifest.shape) > LARGEST_WHOLE_GRID:
+            return spread_cells(self.manifest, self.cell_count)
+        return list(range(np.prod(self.manifest.shape)))
+
+    def percents(self) -> list[float]:
+        images = self.manifest.counts["train"].sum()
+        fitting = sum(images * p / 100 <= self.most_sampled_images for p in SCALED_PERCENTS)
+        return self.sampling_percents or [
+            *SCALED_PERCENTS[: max(fitting, 2)][-self.percent_count :]
+        ]
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        cache = PixelCache(self.store, self.preprocessing)
+        manifest = open_dataset(self.source(), cache, self.default_dataset).of_several_classes()
+        if not manifest.name.startswith(self.dataset.name):
+            note = f"This dataset is a stand-in: the paper ran on {self.dataset.name}."
+            manifest = manifest.with_rows(manifest.rows, note)
+        if len(manifest.domains) < 2:
+            raise InputError(
+                f"{manifest.name} has one domain only, {manifest.domains[0]!r}. "
+                "Pooling needs two or more: a domain column, or several views of volumes."
+            )
+        manifest = self.settle(manifest)
+        if np.count_nonzero(manifest.counts["train"].sum(axis=1)) < 2:
+            raise InputError(
+                f"{manifest.name} is left with one class only, or none, to train on. "
+                + " ".join(manifest.notes)
+            )
+        return manifest
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Unless the paper's network is the only one, each variant has its own series."""
+        design, trainings = self.design(), {}
+        is_named = [variant.method for variant in self.variants] != [STOCK]
+        for variant, amount in itertools.product(self.variants, design.amounts):
+            changes: dict = {"augmentation": Augmentation()} if self.augment is True else {}
+            if BUILT[variant.model.method].cached:
+                changes["cached_copies"] = CACHED_COPIES if changes else 1
+            amount = (
+                amount.for_method(variant.method, variant is self.variants[0])
+                if is_named
+                else amount
+            )
+            trainings[amount] = variant.model, self.recipes(variant, self.manifest, 1, **changes)
+        plan = make_plan(replace(design, amounts=list(trainings)), trainings)
+        if not plan.runs:
+            cause = "too few training images" if plan.too_small else "no test image in a held cell"
+            raise InputError(
+                f"There is nothing to train: {cause}. See sampling_percents and cells."
+            )
+        return plan
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        return self.plan.runs
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [self.manifest]
+
+    @property
+    def title(self) -> str:
+        manifest = self.manifest
+        return (
+            f"{manifest.name}, {self.preset} preset: {plural(len(self.seeds), 'seed')}, "
+            f"{plural(self.epochs, 'epoch')}, {len(self.plan.design.held_cells)} of "
+            f"{np.prod(manifest.shape)} cells held out in turn"
+        )
+
+    def plan_notes(self) -> list[str]:
+        plan, manifest = self.plan, self.manifest
+        design = plan.design
+
+        def names(cells: Any) -> str:
+            return listing([" / ".join(manifest.cell_names(cell)) for cell in cells], 12, "; ")
+
+        notes = [
+            f"Models: {listing(list(design.models), 20)}.",
+            f"Amounts of data: {listing([str(amount) for amount in design.amounts], 7, '; ')}.",
+            f"OOD levels: {listing([str(level) for level in design.ood_levels])}.",
+        ]
+        if len(design.held_cells) < np.prod(manifest.shape):
+            notes.append(f"Held out in turn: {names(design.held_cells)}.")
+            if self.cells is None:
+                notes[-1] += " The preset picks well-filled cells; set cells to 'all' for all."
+        if len(untested := np.flatnonzero(manifest.counts["test"] == 0)):
+            notes.append(
+                f"Not scored, for want of a test image: {plural(len(untested), 'cell')} "
+                f"({names(untested)})."
+            )
+        for amount in design.amounts:
+            emptied = np.flatnonzero((amount.train == 0) & (manifest.counts["train"] > 0))
+            if len(emptied) and "distribution" not in amount.columns:
+                notes.append(
+                    f"Sampling {amount} leaves no training image, even at level 0, in "
+                    f"{plural(len(emptied), 'cell')} ({names(emptied)})."
+                )
+        if small := sorted(
+            f"{model} on {' + '.join(manifest.domains[d] for d in domains)} at {amount}"
+            for model, amount, domains in plan.too_small
+        ):
+            notes.append(
+                f"Too few images to train at some or all levels, in {plural(len(small), 'case')}: "
+                f"{listing(small, 4, '; ')}. Models are compared on the cells that all can score."
+            )
+        if short := sorted({str(amount) for amount, _ in plan.ran_out}):
+            notes.append(
+                f"Upsampled specialists get fewer images than the pooled model at "
+                f"{listing(short, 8, '; ')}, where these cells run out: "
+                f"{names(sorted({cell for _, cell in plan.ran_out}))}."
+            )
+        return notes + self.families.vits.notes()
+
+    def used(self, manifest: Manifest) -> np.ndarray:
+        selections = (run.selection for run in self.runs.values())
+        quotas = (getattr(selection, split) for selection in selections for split in SPLITS)
+        return np.isin(manifest.rows.index, rows_in_any(quotas))
+
+    def design_settings(self) -> object:
+        changes = [(MODELS | REMEDIES)[name].changes.items() for name in self.models]
+        return (
+            [{k: settings(v) for k, v in some} for some in changes],
+            SCALED_PERCENTS,
+            LARGEST_WHOLE_GRID,
+        )
+
+    def score(self, records: dict[str, Record], runs: pd.DataFrame) -> GridResults:
+        scores = score_grid(self.plan, self.store, records)
+        return summarise(self.title, self.plan.design, scores, runs)
+
+    def save_model(self, folder: str | Path) -> Path:
+        """Save the pooled model of the most data, level 0 and the first seed, for stock timm."""
+        if not (by_seed := next(iter(finalists(self.plan).values())).get(POOLED)):
+            raise InputError(f"save_model needs {POOLED!r} among models and 0 among ood_levels.")
+        if not (run := best_on_validation(by_seed[0][0], self.records())):
+            raise RunError("The pooled model has not been trained. Call run() first.")
+        save_model_in(
+            Path(folder).absolute(),
+            lambda draft: export_models({draft: run}, self.store, self.devices),
+        )
+        return Path(folder)
+
+    def _cell_number(self, label: str, domain: str) -> int:
+        manifest = self.manifest
+        for name, kind, valid in (
+            (label, "label", manifest.labels),
+            (domain, "domain", manifest.domains),
+        ):
+            if name not in valid:
+                raise InputError(f"cells: there is no {kind} {name!r}. {suggest(name, valid)}")
+        return manifest.labels.index(label) * len(manifest.domains) + manifest.domains.index(domain)

@@ -1,0 +1,188 @@
+"""Pretrained ViTs by name or file, in any of their usual forms, converted once into the store."""
+
+import fnmatch
+import json
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from medlib.errors import InputError, listing
+from medlib.files import keep_if_sound
+from medlib.models import backbones
+from medlib.models.backbones import ALEXNET, CONFIG, WEIGHTS, fetch, read_config
+from medlib.models.methods import BUILT, STOCK
+from medlib.spec import Backbone, digest_of
+from medlib.store import Store
+
+# Raise this when any checkpoint would convert differently.
+CONVERTER_VERSION = 1
+OPEN_CLIP_CONFIG, PROCESSOR_CONFIG = "open_clip_config.json", "preprocessor_config.json"
+WEIGHT_FILES = (
+    WEIGHTS,
+    "pytorch_model.bin",
+    "open_clip_model.safetensors",
+    "open_clip_pytorch_model.bin",
+)
+WEIGHT_SUFFIXES = ".safetensors", ".pth", ".pt", ".bin", ".tar", ".torch", ".ckpt"
+
+
+@dataclass(frozen=True)
+class Family:
+    """Where a published model lives, how its bare files are named, and what they do not say."""
+
+    repository: str | None
+    files: str
+    facts: dict[str, Any] = field(default_factory=dict)
+    weights: tuple[str, ...] = WEIGHT_FILES
+
+
+_MEAN_POOLED = {"global_pool": "avg"}
+_CLIP = {"mean": [0.48145466, 0.4578275, 0.40821073], "std": [0.26862954, 0.26130258, 0.27577711]}
+_LUNIT = {"mean": [0.70322989, 0.53606487, 0.66096631], "std": [0.21716536, 0.26081574, 0.20723464]}
+FAMILIES = {
+    "mae": Family("facebook/vit-mae-base", "mae_*", _MEAN_POOLED),
+    "moco-v3": Family(None, "*vit-[sb]-300ep*", {"num_heads": 12}),
+    "dino": Family("timm/vit_base_patch16_224.dino", "dino_vitbase*"),
+    "dinov2": Family("timm/vit_base_patch14_dinov2.lvd142m", "dinov2_*"),
+    "dinov2-small": Family("timm/vit_small_patch14_dinov2.lvd142m", "dinov2_*"),
+    "vit-tiny": Family("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", ""),
+    "biomedclip": Family(
+        "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224",
+        "open_clip_*",
+        _CLIP,
+        ("open_clip_pytorch_model.bin",),
+    ),
+    "dinobloom": Family("1aurent/vit_base_patch14_224.dinobloom", "dinobloom*"),
+    "rad-dino": Family(
+        "microsoft/rad-dino", "backbone_compatible.*", {"mean": [0.5307] * 3, "std": [0.2583] * 3}
+    ),
+    "phikon": Family("owkin/phikon", "phikon*"),
+    "lunit-dino": Family(
+        "1aurent/vit_small_patch8_224.lunit_dino", "dino_vit_small_*ep200*", _LUNIT
+    ),
+    "retfound": Family(
+        "YukunZhou/RETFound_mae_natureCFP",
+        "retfound*",
+        _MEAN_POOLED,
+        ("RETFound_mae_natureCFP.pth",),
+    ),
+}
+
+
+def find_vit(name: str, store: Store) -> Backbone:
+    """`name` is a family, a timm or Hugging Face model, a folder, a file or `family:file`."""
+    alias, _, place = name.partition(":")
+    if family := FAMILIES.get(alias.lower()) if not Path(name).exists() else None:
+        if not (place := place or family.repository or ""):
+            raise InputError(
+                f"backbone: {alias} is on no model hub. Download it from its authors' repository, "
+                f"and give it as {alias}:FILE."
+            )
+    else:
+        place = name
+    path = Path(place).expanduser()
+    if path.exists():
+        weights = path if path.is_file() else _weights_in(path)
+        name = _local_name(path.resolve())
+    elif (
+        path.suffix in WEIGHT_SUFFIXES
+        or path.is_absolute()
+        or place[0] == "."
+        or len(path.parts) > 2
+    ):
+        raise InputError(f"backbone: there is no file or folder {path}.")
+    else:
+        repository = place if "/" in place else f"timm/{backbones.with_default_tag(place)}"
+        weights = _download(repository, family.weights if family else WEIGHT_FILES)
+    named = (f for f in FAMILIES.values() if fnmatch.fnmatch(weights.name.lower(), f.files))
+    family = family or next(named, None)
+    return _converted("vit", name, weights, family.facts if family else {}, store)
+
+
+def find_side_network(name: str, store: Store) -> Backbone:
+    """A timm CNN, `alexnet`, or a file of torchvision's AlexNet weights."""
+    path = Path(name).expanduser()
+    if path.is_file() or name == ALEXNET:
+        return _converted(ALEXNET, path.name, path if path.is_file() else None, {}, store)
+    return backbones.find_backbone(name)
+
+
+class Geometry(NamedTuple):
+    width: int
+    depth: int
+    patch: int
+    leading: int  # class and register tokens
+    pooling: str
+
+
+def geometry(backbone: Backbone) -> Geometry:
+    return Geometry(*map(read_config(backbone.folder)["vit"].get, Geometry._fields))
+
+
+def describe(backbone: Backbone) -> str:
+    shape, inputs = geometry(backbone), read_config(backbone.folder)["pretrained_cfg"]
+    mean, std = ("/".join(f"{value:.3f}" for value in inputs[name]) for name in ("mean", "std"))
+    return (
+        f"{backbone.name}: width {shape.width}, {shape.depth} blocks, {shape.patch} px "
+        f"patches, pooled by {shape.pooling}, normalised with mean {mean} and deviation {std}."
+    )
+
+
+def _weights_in(folder: Path) -> Path:
+    if found := [folder / name for name in WEIGHT_FILES if (folder / name).is_file()]:
+        return found[0]
+    raise InputError(f"backbone: {folder} holds none of {listing(WEIGHT_FILES)}. Name the file.")
+
+
+def _local_name(path: Path) -> str:
+    """Every study saves its model as `model`, so that alone would say nothing."""
+    return f"{path.parent.name}/{path.name}" if path.name == "model" else path.name
+
+
+def _download(repository: str, filenames: tuple[str, ...]) -> Path:
+    weights = fetch(repository, filenames)
+    if weights.name.startswith("open_clip"):
+        fetch(repository, [OPEN_CLIP_CONFIG])
+    elif weights.name in WEIGHT_FILES and "model_type" in read_config(
+        fetch(repository, [CONFIG]).parent
+    ):
+        fetch(repository, [PROCESSOR_CONFIG])
+    return weights
+
+
+def _configs(weights: Path) -> dict[str, dict]:
+    """The JSON files that belong with a standard weights file."""
+    names = (CONFIG, OPEN_CLIP_CONFIG, PROCESSOR_CONFIG) if weights.name in WEIGHT_FILES else ()
+    folder = weights.parent
+    try:
+        configs = {name: read_config(folder, name) for name in names if (folder / name).is_file()}
+    except ValueError as error:
+        raise InputError(f"backbone: a JSON file in {folder} is damaged ({error}).") from None
+    method = configs.get(CONFIG, {}).get("medlib", {}).get("method", STOCK)
+    if method != STOCK and not BUILT[method].in_place:
+        raise InputError(
+            f"backbone: {folder} was adapted with {method}, which learns outside the ViT, so as a "
+            "backbone it would lose its training. Tune it with full, partial1, bias or lora."
+        )
+    return configs
+
+
+def _converted(kind: str, name: str, weights: Path | None, facts: dict, store: Store) -> Backbone:
+    configs = _configs(weights) if weights else {}
+    digest = digest_of(CONVERTER_VERSION, weights and backbones.sha256(weights), configs, facts)
+    folder = store.folder("backbones") / digest
+    with store.lock(digest):
+        if not keep_if_sound(folder / WEIGHTS, folder / CONFIG):
+            request = {"weights": weights and str(weights), "configs": configs, "facts": facts}
+            answer = subprocess.run(
+                [sys.executable, "-P", "-m", "medlib.models.convert", kind, folder],
+                input=json.dumps(request),
+                capture_output=True,
+                text=True,
+            )
+            if answer.returncode:
+                reason = "".join(answer.stderr.strip().splitlines()[-1:])
+                raise InputError(f"backbone: {name} cannot be used. {reason}")
+    return Backbone(digest, name, folder)

@@ -1,0 +1,1 @@
+"""The methods × tasks experiment: its plan, scores, figures and diagnosis."""

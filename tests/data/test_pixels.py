@@ -1,0 +1,91 @@
+import os
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from medlib.data import pixels as pixels_module
+from medlib.data.readers.decode import decode, read_image, shrink
+from medlib.data.readers.volumes import Unreadable
+from medlib.spec import Preprocessing
+
+GREY = np.random.default_rng(0).integers(0, 256, (28, 28), np.uint8)
+GREY[0, :2] = 0, 255
+
+
+def save(path, pixels, mode=None, **options):
+    image = Image.fromarray(pixels)
+    (image.convert(mode) if mode else image).save(path, **options)
+    return path
+
+
+def of_files(cache, paths):
+    return cache.of_files(list(map(str, paths)), paths)
+
+
+def test_the_same_pixels_have_one_digest_in_any_file(tmp_path, cache):
+    paths = [
+        save(tmp_path / "grey.png", GREY),
+        save(tmp_path / "rgb.bmp", GREY, "RGB"),
+        save(tmp_path / "rgba.png", GREY, "RGBA"),
+        save(tmp_path / "palette.gif", GREY),
+        save(tmp_path / "twelve_bits.png", GREY.astype(np.uint16) * 16),
+        save(tmp_path / "float.tif", GREY.astype(np.float32) / 255),
+    ]
+    pixels = of_files(cache, paths)
+
+    assert len(np.unique(pixels.index["digest"], axis=0)) == 1
+    np.testing.assert_array_equal(np.load(pixels.path), np.tile(GREY[..., None], (6, 1, 1, 1)))
+
+
+def test_a_photograph_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+
+    upright = read_image(save(tmp_path / "turned.png", GREY, exif=exif))
+    np.testing.assert_array_equal(upright, np.rot90(GREY, -1))
+
+
+def test_a_large_jpeg_is_decoded_small_to_nearly_the_same_square(tmp_path):
+    large = np.asarray(Image.fromarray(GREY).resize((2200, 2100)))
+    path = save(tmp_path / "large.jpg", large, quality=95)
+    [[drafted]] = decode(str(path), Preprocessing()).scans.values()
+
+    exact = shrink(read_image(path), Preprocessing())
+    assert np.abs(drafted.image.astype(int) - exact.image).mean() < 2
+
+
+def test_too_many_pixels_are_refused_from_the_header_alone(tmp_path):
+    path = tmp_path / "huge.pgm"
+    path.write_bytes(b"P5 13000 13000 255\n")
+
+    with pytest.raises(Unreadable, match="over 160,000,000 pixels"):
+        decode(str(path), Preprocessing())
+
+
+def test_grey_images_survive_a_later_colour_one(cache):
+    colour = np.stack([GREY, GREY.T, GREY], axis=-1)
+    stored = np.load(cache.of_arrays("mixed", lambda: [GREY, GREY.T, colour, GREY]).path)
+
+    np.testing.assert_array_equal(stored[2], colour)
+    np.testing.assert_array_equal(stored[[0, 3]], np.tile(GREY[..., None], (2, 1, 1, 3)))
+
+
+def test_crop_keeps_the_centre_and_stretch_keeps_everything():
+    wide = np.zeros((28, 84), np.uint8)
+    wide[:, 28:56] = GREY
+
+    np.testing.assert_array_equal(shrink(wide, Preprocessing(fit="crop"))[0][..., 0], GREY)
+    assert shrink(wide, Preprocessing())[0][:, :8].max() == 0
+
+
+def test_files_are_decoded_once_and_again_when_one_changes(tmp_path, cache, monkeypatch):
+    path, reads = save(tmp_path / "a.bmp", GREY), []
+    monkeypatch.setattr(pixels_module, "decode", lambda *a: reads.append(a) or decode(*a))
+    before, _ = of_files(cache, [path]), of_files(cache, [path])
+    assert len(reads) == 1
+
+    # The same size and modification time, as after `cp -p`.
+    stat = path.stat()
+    os.utime(save(path, GREY.T.copy()), ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert (of_files(cache, [path]).index["digest"] != before.index["digest"]).all()
