@@ -16,17 +16,20 @@ MODEL_FILES = (
 
 # medlib 0.2 kept no ledger, and a copy may lack one. Files are then known by how they start.
 _RELEASED_STARTS = {
-    PLAN: "key,description,train_images,",
-    "splits.csv": "path,split,fold,used",
-    "runs.csv": "key,trained,description,",
-    "scores.csv": "model,.*ood_level,held_label,|task,backbone,method,",
-    "gaps.csv": "model,.*ood_level,held_label,",
-    **dict.fromkeys(["accuracy.csv", "differences.csv", "cells.csv"], "series,x,"),
-    **dict.fromkeys(["auc.csv", "auc_differences.csv", "auc_changes.csv"], "series,ood_level,"),
-    **dict.fromkeys(["means.csv", "recalls.csv"], "task,backbone,method,"),
+    PLAN: "key,description,train_images,.*,stored$",
+    "splits.csv": "path,split,fold,used(,dataset)?$",
+    "runs.csv": "key,trained,description,.*,(seconds|finished)$",
+    "scores.csv": "model,.*,held_label,.*,id_same_domain$|task,backbone,method,.*,key$",
+    "gaps.csv": "model,.*,held_label,.*,gap$",
+    **dict.fromkeys(
+        ["accuracy.csv", "differences.csv", "cells.csv"], "series,x,.*,(seeds|recall)$"
+    ),
+    **dict.fromkeys(["auc.csv", "auc_differences.csv"], "series,ood_level,.*,points$"),
+    "auc_changes.csv": "series,ood_level,.*,seeds$",
+    **dict.fromkeys(["means.csv", "recalls.csv"], "task,backbone,method,.*,high$"),
     "draws.csv": "draw_0,draw_1,",
-    "gates.csv": "task,backbone,seed,gate,",
-    "errors.csv": "path,label,predicted,confidence",
+    "gates.csv": "task,backbone,seed,gate,share$",
+    "errors.csv": "path,label,predicted,confidence$",
     "answer.txt": "Pool: |Specialise: |No model is saved",
     ABOUT: r'\{\s*"format_version": \d+,\s*"medlib"',
 }
@@ -81,13 +84,11 @@ def own_files(folder: Path) -> set[Path]:
 
 
 def note_saved(folder: Path, *names: str) -> None:
-    """Of files that were saved by hand into a study's folder, or just under it."""
-    for out in folder, folder.absolute().parent:
-        if (out / LEDGER).exists() and not folder.name.startswith("."):
-            ledger, inner = Ledger.of(out), "" if out is folder else f"{folder.name}/"
-            ledger.saved |= {inner + name: checksum(folder / name) for name in names}
-            ledger.write(out / LEDGER)
-            return
+    """Of an exhibit that was saved by hand into a study's folder, which a page may save again."""
+    if (folder / LEDGER).exists():
+        ledger = Ledger.of(folder)
+        ledger.saved |= {name: checksum(folder / name) for name in names}
+        ledger.write(folder / LEDGER)
 
 
 def model_files(folder: Path) -> list[str]:
@@ -122,4 +123,4 @@ def _starts(path: Path, pattern: str) -> bool:
     if not path.is_file():
         return False
     with path.open(encoding="utf-8", errors="replace") as file:
-        return bool(re.match(pattern, file.read(200)))
+        return bool(re.match(pattern, file.read(1000), re.MULTILINE))

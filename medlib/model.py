@@ -115,7 +115,7 @@ def fit(data: Dataset | Data, method: str | None = None, **parameters: Any) -> M
         )
         given = caps | given | {"methods": [method or "own"]}
     study = _Fit(**given)
-    results = study.run() if "out" in given else study.train()
+    results = study.run() if given.get("out") else study.train()
     results.raise_failures()
     [job] = export_jobs([results.best().run], study.store, study.devices)
     return Model(restore(best_device(study.device), job), [study.about_plan()])

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from medlib.errors import InputError, RunError, listing, notify
 from medlib.files import checksum
-from medlib.ledger import ABOUT, LEDGER, LOCK, MODEL_FILES, Ledger, model_files, note_saved
+from medlib.ledger import ABOUT, LEDGER, LOCK, MODEL_FILES, Ledger, model_files
 
 DRAFT, UNFINISHED = ".medlib-draft", "unfinished"
 
@@ -130,13 +130,11 @@ def save_model_in(folder: Path, write: Callable[[Path], None]) -> None:
     try:
         draft.mkdir(parents=True, exist_ok=True)
         write(draft)
-        names = _files_under(draft)
         _move(draft, folder)
     except OSError as error:
         raise RunError(f"The model could not be saved in {folder} ({error}).") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    note_saved(folder, *names)
 
 
 def _refuse_others(
@@ -152,7 +150,8 @@ def _refuse_others(
     if blocking:
         raise InputError(
             f"{subject}: {folder} holds {listing(sorted(blocking))}, which medlib did not write "
-            "or which has been changed since. Move that away, or choose another folder."
+            "for a study here, or which has changed since. "
+            "Move that away, or choose another folder."
         )
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+import medlib
 from medlib.errors import InputError, RunError
 from medlib.studies import MedVTABTables, YourGrid, YourTask
 from tests.helpers import grid_rows, store_predictions, striped_image, write_table
@@ -102,6 +103,25 @@ def test_a_folder_of_the_last_release_counts_as_medlibs_own(task, earlier, tmp_p
     left = contents(out).keys()
     assert {"inputs.csv", "mine.png"} <= left
     assert not {"confusion.png", "errors.csv", "model/config.json"} & left
+
+
+def test_a_column_added_to_a_table_of_the_last_release_is_not_lost(task, earlier, tmp_path):
+    (tmp_path / "out/.medlib.json").unlink()
+    errors = tmp_path / "out/errors.csv"
+    pd.read_csv(errors).assign(my_review="").to_csv(errors, index=False)
+
+    with pytest.raises(InputError, match=r"holds errors\.csv,"):
+        task().run()
+
+
+def test_a_model_saved_by_hand_into_out_is_not_replaced(task, earlier, miniature_task, table):
+    study = task()
+    medlib.fit(table, "bias", **miniature_task | {"out": None, "workers": 0}).save(
+        study.out / "model"
+    )
+
+    with pytest.raises(InputError, match=r"holds model/config\.json"):
+        study.run()
 
 
 def test_one_study_uses_a_folder_at_a_time(make_study, monkeypatch):

@@ -37,11 +37,11 @@ def grouping_of(names: pd.Series) -> np.ndarray:
     return np.where(plain != "", pd.util.hash_array(plain), 0).astype(np.uint64)[codes]
 
 
-def coarsest(groupings: Sequence[np.ndarray]) -> np.ndarray:
-    """Join the groups that share a row, leaving out any later grouping that is no ID."""
+def coarsest(groupings: Sequence[np.ndarray], of_people: int) -> np.ndarray:
+    """Join the groups that share a row. The first `of_people` groupings may be of any size."""
     groups = groupings[0]
-    for other in groupings[1:]:
-        if not _is_counter(other, groups):
+    for place, other in enumerate(groupings[1:], 1):
+        if _is_id(other, groups, place < of_people):
             groups = joined(groups, other)
     return groups
 
@@ -61,8 +61,10 @@ def joined(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.where(lowest < last, lowest, np.where(other > 0, ~other, other))
 
 
-def _is_counter(other: np.ndarray, groups: np.ndarray) -> bool:
-    """Every patient has a lesion 1, and an anonymiser may give everyone one ID."""
+def _is_id(other: np.ndarray, groups: np.ndarray, of_people: bool) -> bool:
+    """An ID lies inside the groups or around a few. A counter, a site or a stand-in does not."""
     pairs = pd.DataFrame({"other": other, "group": groups})[(other > 0) & (groups > 0)]
-    spanned = pairs.groupby("other").group.nunique().to_numpy()
-    return spanned.max(initial=0) > max(FEWEST_IDS - 1, pairs.group.nunique() / 3)
+    spanned, held = pairs.groupby("other").group.nunique(), pairs.groupby("group").other.nunique()
+    cuts_across = (spanned > 1).mean() > 0.5 and (held > 1).mean() > 0.1
+    is_everyones = spanned.max() > max(FEWEST_IDS - 1, len(held) / 3)
+    return not (cuts_across or is_everyones or (spanned.mean() > FEWEST_IDS and not of_people))

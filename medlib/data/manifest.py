@@ -174,10 +174,8 @@ class Manifest:
         return self.source.path
 
     @property
-    def is_grouped(self) -> bool:
-        """Whether anything but a volume's own slices is known to belong together."""
-        patients = self.rows.patient
-        return bool(((patients != "") & ~patients.str.startswith(f"{UNNAMED}volume")).any())
+    def has_dicom_groups(self) -> bool:
+        return _dicom_grouping(self.source.index) is not None
 
     def by_view(self) -> "Manifest":
         """With each slice's view as its domain. A volume is then scored once in each view."""
@@ -331,7 +329,7 @@ def _dicom_grouping(index: np.ndarray) -> str | None:
 
 def _grouped_by(rows: pd.DataFrame, kind: str, numbers: np.ndarray) -> pd.DataFrame:
     """Join the groups that share a number. A row with no patient is named for its own."""
-    groups = coarsest([rows.group.to_numpy(), numbers])
+    groups = coarsest([rows.group.to_numpy(), numbers], of_people=2)
     named = rows.patient.mask(rows.patient == "").groupby(groups).transform("first")
     coded = pd.Series([f"{UNNAMED}{kind} {group:016x}" if group else "" for group in groups])
     patients = rows.patient.mask(rows.patient == "", named.fillna(coded))

@@ -184,7 +184,7 @@ def test_adaptation_notebooks(run, miniature_task, tiny_vits, tmp_path, name, dr
     if name == "your_task":
         chosen = pd.read_csv(tmp_path / "out/means.csv")
         chosen = chosen[[f"Validation chose {name}." in text for name in chosen.method]]
-        assert f"Its test accuracy (%) is {100 * chosen.score.item():.1f} (" in text
+        assert f"Its test accuracy (%) is {100 * chosen.score.item():.1f}" in text
     assert {path.stem for path in tmp_path.glob("out/*.tex")} >= set(tables.split())
 
 

@@ -51,6 +51,7 @@ def parts_none(splits, groups):
     [
         *("lesion_id", "case_id", "participant_id", "MRN", "pid", "PatientName", "Patient #"),
         *("StudyInstanceUID", "Accession Number", "slide-ID", "Donor"),
+        *("anon_patient_id", "hospital_patient_id", "Patient Ref"),
     ],
 )
 def test_the_usual_headers_group_the_rows(study, header):
@@ -75,7 +76,9 @@ def test_of_several_groupings_the_coarsest_holds(study, columns):
 @pytest.mark.parametrize(
     "columns",
     [
-        {"anon_patient_ref": TRIOS},
+        {"record_no": TRIOS},
+        {"hospital_number": TRIOS},
+        {"center_case_id": TRIOS},
         {"who": "D" + (100 + TRIOS).astype(str)},
         {"x": TRIOS + 0.5},
         {"case_id": TRIOS % 4},
@@ -100,10 +103,24 @@ def test_ordinary_columns_are_not_taken_for_groups(study):
         "site_id": [f"S{n % 12:02}" for n in range(120)],
         "taken": pd.date_range("2020", periods=60).astype(str)[rng.integers(60, size=120)],
         "class_id": ROWS.label.factorize()[0],
+        **{name: rng.integers(1, 9, 120) for name in ("tumor_grade", "SeriesNumber", "pT")},
+        **{name: rng.choice(list("abcdefg"), 120) for name in ("lesion_location", "tumor_name")},
         "case": rng.choice(["case", "control"], 120),
     }
 
     assert sides(study(columns)).equals(sides(study()))
+
+
+@pytest.mark.parametrize(
+    "other", [{"visit_id": ROWS.index * 7 % 12}, {"study_id": TRIOS % 6}, {"pT": TRIOS % 5}]
+)
+def test_a_counter_or_a_stage_beside_the_patient_joins_nobody(study, other):
+    assert study({"patient": TRIOS} | other).manifests[0].rows.group.nunique() == 40
+
+
+def test_a_finer_grouping_does_not_hide_a_column_that_may_be_the_patient(study):
+    with pytest.raises(InputError, match="'record_no' looks as if it groups"):
+        study({"study_id": TRIOS, "record_no": TRIOS // 2}).run()
 
 
 def test_none_declines_a_usual_column_too(study):

@@ -77,17 +77,17 @@ def read_table(given: Path | pd.DataFrame, columns: Columns, cache: PixelCache) 
     if split := first_header(table, "split") or _header_of_splits(table, used):
         rows["split"] = _splits(values := column(table, split, path), path)
         used.append(str(values.name))
-    is_declined = (columns.patient or "").casefold() == NO_COLUMN
-    if not is_declined:
-        groups, headers = read_groups(table, columns.patient, used, path)
-        rows = rows.join(groups)
-        if headers:
-            notes.append(f"Images that share a {' or a '.join(headers)} are split as one.")
+    is_settled = (columns.patient or "").casefold() == NO_COLUMN
+    if not is_settled:
+        groups = read_groups(table, columns.patient, used, path)
+        rows, used, is_settled = rows.join(groups.rows), used + groups.headers, groups.of_people
+        if groups.headers:
+            notes.append(f"Images that share a {' or a '.join(groups.headers)} are split as one.")
     rows["origin"] = f"{path.name}, row " + rows.index.astype(str) + ": " + rows.path
     name = f"{path.absolute().parent.name}/{path.name}"
     manifest = Manifest.of_files(name, path.parent, rows[~blank], cache, notes)
     manifest = manifest.accounting_for(rows[blank], "its domain is blank")
-    if not (is_declined or manifest.is_grouped) and (found := suspects(table, rows.label, used)):
+    if not (is_settled or manifest.has_dicom_groups) and (found := suspects(table, rows, used)):
         if not cache.tolerant:
             raise doubt(found, path)
         manifest = manifest.with_rows(manifest.rows, str(doubt(found, path)))
