@@ -11,6 +11,7 @@ import pandas as pd
 
 from medlib import metrics
 from medlib.data.manifest import Manifest
+from medlib.data.readers.spreadsheet import cells_of, column
 from medlib.dataset import Data, Dataset
 from medlib.errors import InputError, listing
 from medlib.models import saved
@@ -33,18 +34,17 @@ class Model(Shown):
     def predict(self, images: Dataset | Data | Iterable[str | Path]) -> pd.DataFrame:
         """Of files, folders or the `path` column of some rows: each class's probability."""
         images = images.rows if isinstance(images, Dataset) else images
-        return predict_with(
-            self._saved, images.path if isinstance(images, pd.DataFrame) else images
-        )
+        if isinstance(images, pd.DataFrame):
+            images = column(cells_of(images), "path", Path("The DataFrame")).tolist()
+        return predict_with(self._saved, images)
 
     def evaluate(self, data: Dataset | Data, **parameters: Any) -> dict[str, Any]:
         """Each metric with its 95% `_interval`, on a dataset's test split or on all of a table."""
-        is_split = isinstance(data, Dataset)
         given = data.parameters if isinstance(data, Dataset) else {"data": data}
         study = YourTask(**given | parameters)
         manifest = study.open(study.data[0] if study.data else None, self._saved.preprocessing)
-        if is_split:
-            manifest = study.settle(manifest)
+        if isinstance(data, Dataset):
+            data.check(manifest := study.settle(manifest))
             manifest = manifest.with_rows(manifest.rows[manifest.rows.split == "test"])
         rows = manifest.scored(np.arange(len(manifest.rows)))
         targets, pixels = self._targets(manifest)[rows], np.load(manifest.pixels, mmap_mode="r")
@@ -115,6 +115,8 @@ def fit(data: Dataset | Data, method: str | None = None, **parameters: Any) -> M
         )
         given = caps | given | {"methods": [method or "own"]}
     study = _Fit(**given)
+    if isinstance(data, Dataset):
+        data.check(study.manifests[0])
     results = study.run() if given.get("out") else study.train()
     results.raise_failures()
     [job] = export_jobs([results.best().run], study.store, study.devices)

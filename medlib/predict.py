@@ -47,14 +47,17 @@ def logits_of(saved: SavedModel, squares: Iterator[np.ndarray]) -> np.ndarray:
         pixels = torch.from_numpy(
             np.stack([np.broadcast_to(one, (side, side, 3)) for one in batch])
         )
-        logits = saved.classifier(prepare(pixels.to(device), saved.preprocessing))
+        logits = saved.classifier.eval()(prepare(pixels.to(device), saved.preprocessing))
         outputs.append(logits.cpu().numpy())
     return np.concatenate(outputs)
 
 
 def predict_with(saved: SavedModel, images: Inputs) -> pd.DataFrame:
-    given = [Path(i).expanduser() for i in ([images] if isinstance(images, str | Path) else images)]
-    paths, skipped, problems = _sources(given)
+    given = [images] if isinstance(images, str | Path) else list(images)
+    # A blank would stand for the whole working folder.
+    if blank := [at for at, one in enumerate(given, 1) if pd.isna(one) or not str(one).strip()]:
+        raise InputError(f"Path {blank[0]} of {len(given)} is blank.")
+    paths, skipped, problems = _sources([Path(one).expanduser() for one in given])
     if not paths:
         refuse(problems)
         raise InputError("There is no image to classify.")

@@ -68,6 +68,35 @@ def test_fit_is_your_tasks_model_and_its_scores_are_scikit_learns(table, quickly
     assert model.evaluate(table, store=quickly["store"])["images"] == 96
 
 
+def test_a_dataset_keeps_the_test_split_that_it_showed(table, quickly, monkeypatch):
+    monkeypatch.chdir(table.parent)
+    rows = pd.read_csv(table).drop(columns="split").assign(patient=lambda rows: rows.index // 2)
+    rows.to_csv(table, index=False)
+    data = medlib.load(table.name, store=quickly["store"])
+    monkeypatch.chdir(table.parent.parent)
+    model = medlib.fit(data, network=small_network, **quickly)
+
+    assert model.evaluate(data)["images"] == (data.rows.split == "test").sum()
+    with pytest.raises(InputError, match="not the one that was loaded"):
+        medlib.fit(data, network=small_network, patient_column="none", **quickly)
+    rows.assign(patient=rows.patient + 1000).to_csv(table, index=False)
+    with pytest.raises(InputError, match="not the one that was loaded"):
+        model.evaluate(data)
+
+
+def test_predict_reads_a_frame_as_load_does_and_never_in_training_mode(table, quickly):
+    data = medlib.load(table, store=quickly["store"])
+    model = medlib.fit(data, network=small_network, **quickly)
+    expected = model.predict(data)
+    model.network.train()
+
+    pd.testing.assert_frame_equal(model.predict(data.rows.rename(columns=str.title)), expected)
+    with pytest.raises(InputError, match="Path 96 of 96 is blank"):
+        model.predict(data.rows.assign(path=data.rows.path.shift(-1)))
+    with pytest.raises(InputError, match="no column 'path'"):
+        model.predict(data.rows[["label"]])
+
+
 def test_a_table_of_some_classes_is_scored_by_name_and_an_unknown_one_refused(table, quickly):
     data = medlib.load(table, store=quickly["store"])
     model, normal = (
