@@ -160,9 +160,8 @@ def _splits(values: pd.Series, path: Path) -> pd.Series:
 def _refuse_two_spellings(values: pd.Series, path: Path) -> None:
     """'Glioma' beside 'glioma' would train as two classes."""
     first = values.drop_duplicates()
-    for _, same in first.groupby(
-        first.str.casefold().str.split().str.join(" ").str.replace(r"(?<=\d)\.0+$", "", regex=True)
-    ):
+    plain = first.str.normalize("NFKC").str.casefold().str.split().str.join(" ")
+    for _, same in first.groupby(plain.str.replace(r"(?<=\d)\.0+$|\.$", "", regex=True)):
         if len(same) > 1:
             spellings = " and ".join(f"{value!r} (row {row})" for row, value in same.items())
             raise InputError(f"{path.name} has the {values.name}s {spellings}. Spell them alike.")

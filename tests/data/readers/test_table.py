@@ -89,6 +89,8 @@ def test_blank_domains_are_left_out_and_counted(table, cache):
         ("path", "file", "no header row with a 'path' column"),
         ("cyst", "", "label is blank in row 2"),
         ("cyst", "Cyst", r"'Cyst' \(row 2\) and 'cyst' \(row 3\)"),
+        ("cyst", "cyst.", r"'cyst\.' \(row 2\) and 'cyst' \(row 3\)"),
+        ("cyst", "\N{FULLWIDTH LATIN SMALL LETTER C}yst", "Spell them alike"),
         ("train", "trian", "row 2: 'trian' is not a split. Did you mean 'train'"),
         ("train", "", "row 2: '' is not a split"),
     ],
