@@ -23,7 +23,7 @@ sphinx:
       https://cdn.jsdelivr.net/npm/@jupyter-widgets/html-manager@1.0.15/dist/embed.js: {}
     html_context: {default_mode: auto}
     html_theme_options: {navbar_persistent: []}  # without it the phone menu does not open
-    myst_heading_anchors: 2
+    myst_heading_anchors: 3
     nb_code_prompt_show: Show more
     nb_code_prompt_hide: Show less
     nb_merge_streams: true
