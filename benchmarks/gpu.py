@@ -140,7 +140,7 @@ class Bench:
         recipe = Recipe(epochs=6, batch_size=16, learning_rate=0.01) if self.miniature else Recipe()
         runs = [Run(rows, model, recipe, seed) for seed in range(count)]
         rate = count * runs[0].image_passes / self.sweep_seconds(runs, SMALL_RUNS_PER_GPU)
-        predicted, seconds = plain_loop.train(runs[0].job(), self.device)
+        predicted, seconds, _ = plain_loop.train(runs[0].job(), self.device)
         plain = runs[0].image_passes / seconds
         print(f"Sweep: {rate:,.0f} images a second, plain loop {plain:,.0f}, {rate / plain:.1f}x")
         if self.store.record(runs[0].key):

@@ -28,7 +28,7 @@ def compare(backbone: str, interface: str, scratch: Path, **chosen: object) -> N
     jobs = [search[0].job() for search in searches]
     outcomes = plain_loop.on_each_core(jobs, cores)
     store, plain, right = MedVTABTables(**settings, store=scratch / backbone).store, 0.0, []
-    for search, job, (predicted, seconds) in zip(searches, jobs, outcomes, strict=True):
+    for search, job, (predicted, seconds, _) in zip(searches, jobs, outcomes, strict=True):
         plain += (share := len(search) * seconds / cores)
         right.append(
             [np.mean(p == job.test.targets) for p in (store.predicted(job.key), predicted)]

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import timm
@@ -19,6 +20,14 @@ from medlib import metrics
 from medlib.models.networks import build
 from medlib.spec import Examples, Job
 from medlib.train.batches import augment, shift
+
+
+class Trained(NamedTuple):
+    """`seconds` count from when the tensors and weights were in memory."""
+
+    predicted: np.ndarray
+    seconds: float
+    validation_score: float
 
 
 def load(examples: Examples, size: int, by_maximum: bool = True) -> tuple[torch.Tensor, ...]:
@@ -43,8 +52,7 @@ def network(job: Job, device: torch.device) -> tuple[torch.nn.Module, Callable]:
 
 def train(
     job: Job, device: str = "cpu", bfloat16: bool = False, data_loader: bool = False
-) -> tuple[np.ndarray, float]:
-    """Test predictions, and the seconds taken once the tensors and weights were in memory."""
+) -> Trained:
     recipe, inputs = job.recipe, job.recipe.preprocessing
     (images, targets), validation, test = (
         [part.to(device) for part in load(split, inputs.input_size, inputs.scale_by_maximum)]
@@ -87,12 +95,10 @@ def train(
         if score > best_score:
             best_score, best_state = score, copy.deepcopy(model.state_dict())
     model.load_state_dict(best_state)
-    return predict(test[0]).argmax(axis=1), time.perf_counter() - start
+    return Trained(predict(test[0]).argmax(axis=1), time.perf_counter() - start, best_score)
 
 
-def on_each_core(
-    jobs: Sequence[Job], cores: int, **options: bool
-) -> list[tuple[np.ndarray, float]]:
+def on_each_core(jobs: Sequence[Job], cores: int, **options: bool) -> list[Trained]:
     """One single-threaded process a core, which is faster than one process on all of them."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(cores, spawn, torch.set_num_threads, (1,)) as pool:

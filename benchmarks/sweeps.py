@@ -36,10 +36,10 @@ def compare(
         jobs = [run.job() for run in runs[:cores]]
         outcomes = plain_loop.on_each_core(jobs, cores, data_loader=kind is ImageCLEF)
         share = sum(run.image_passes for run in runs[:cores]) / sum(r.image_passes for r in runs)
-        plain += sum(seconds for _, seconds in outcomes) / cores / share
+        plain += sum(outcome.seconds for outcome in outcomes) / cores / share
         right += [
             [np.mean(found == job.test.targets) for found in (store.predicted(job.key), predicted)]
-            for job, (predicted, _) in zip(jobs, outcomes, strict=True)
+            for job, (predicted, *_) in zip(jobs, outcomes, strict=True)
         ]
     passes = sum(run.image_passes for run in study.runs.values())
     note = "{:,.0f} images a second; accuracy {:.2f}, plain {:.2f}; estimated {:.0f} s"

@@ -13,6 +13,9 @@ MODEL_FILES = (
     *("config.json", "model.safetensors", "method.safetensors"),
     *("second/config.json", "second/model.safetensors"),
 )
+# The folders of a blend's members after its first.
+MEMBERS = "member_2", "member_3"
+BLEND_FILES = (*MODEL_FILES, *(f"{member}/{name}" for member in MEMBERS for name in MODEL_FILES))
 
 # medlib 0.2 kept no ledger, and a copy may lack one. Files are then known by how they start.
 _RELEASED_STARTS = {
@@ -98,7 +101,9 @@ def model_files(folder: Path) -> list[str]:
     except (OSError, KeyError, TypeError, ValueError):
         return []
     names = MODEL_FILES if len(about["backbones"]) > 1 else MODEL_FILES[:3]
-    return [name for name in names if (folder / name).is_file()]
+    members = MEMBERS[: len(about["blend"]["weights"]) - 1] if "blend" in about else ()
+    inside = [f"{member}/{name}" for member in members for name in model_files(folder / member)]
+    return [name for name in names if (folder / name).is_file()] + inside
 
 
 def _released_files(folder: Path) -> list[str]:

@@ -64,6 +64,17 @@ def score(metric: str, logits: np.ndarray, targets: np.ndarray) -> float | None:
     return None if np.isnan(value) else value
 
 
+def even_weights(targets: np.ndarray) -> np.ndarray:
+    """Each answer's share of a mean in which classes weigh alike, or each label's two sides."""
+    if targets.ndim == 2:
+        sides = targets == 0, targets == 1
+        weights = sum(side / side.sum(axis=0).clip(min=1) for side in sides)
+        weights = weights * (sides[0].any(axis=0) & sides[1].any(axis=0))
+    else:
+        weights = 1 / np.bincount(targets)[targets]
+    return weights / (weights.sum() or 1)
+
+
 def by_volume(logits: np.ndarray, volumes: np.ndarray) -> np.ndarray:
     """Give each slice the mean logits of its volume."""
     _, volume, sizes = np.unique(volumes, return_inverse=True, return_counts=True)

@@ -21,7 +21,9 @@ from medlib.report.results import Notes, Shown
 from medlib.report.scorer import Scorer
 from medlib.studies import YourTask
 from medlib.sweep.local import export_jobs
+from medlib.tasks.answer import answer
 from medlib.train.loop import restore
+from medlib.workers import kept_warm
 
 
 class Model(Shown):
@@ -66,7 +68,8 @@ class Model(Shown):
 
     def parts(self) -> list[Notes]:
         model = self._saved
-        network = " on ".join([model.method, *model.backbone_names[:1]])
+        members = model.members or [model]
+        network = " + ".join(" on ".join([m.method, *m.backbone_names[:1]]) for m in members)
         side = model.preprocessing.input_size
         return [
             Notes(f"A model of {listing(self.classes)}: {network}, at {side} px."),
@@ -101,8 +104,9 @@ class _Fit(YourTask):
     beside_built_in = False
 
 
+@kept_warm()
 def fit(data: Dataset | Data, method: str | None = None, **parameters: Any) -> Model:
-    """The model that validation chooses. It takes `your_task`'s parameters.
+    """The best model that a search finds. It takes `your_task`'s parameters.
 
     One `method`, or a `network` of your own, trains on all the images unless you cap them.
     """
@@ -110,14 +114,14 @@ def fit(data: Dataset | Data, method: str | None = None, **parameters: Any) -> M
     if sum(one is not None for one in (method, given.get("methods"), given.get("network"))) > 1:
         raise InputError("Give fit one of method, methods and network. YourTask compares them.")
     if method or given.get("network"):
-        caps = dict.fromkeys(
-            ["max_train_images", "max_validation_images", "max_test_images"], "all"
-        )
-        given = caps | given | {"methods": [method or "own"]}
+        given = {"max_train_images": "all"} | given | {"methods": [method or "own"]}
     study = _Fit(**given)
     if isinstance(data, Dataset):
         data.check(study.manifests[0])
     results = study.run() if given.get("out") else study.train()
     results.raise_failures()
-    [job] = export_jobs([results.best().run], study.store, study.devices)
-    return Model(restore(best_device(study.device), job), [study.about_plan()])
+    best = results.best()
+    jobs = export_jobs(best.runs, study.store, study.devices)
+    return Model(
+        restore(best_device(study.device), best.blend, *jobs), [*filter(None, [answer(results)])]
+    )

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from medlib.errors import InputError, RunError, listing, notify
 from medlib.files import checksum
-from medlib.ledger import ABOUT, LEDGER, LOCK, MODEL_FILES, Ledger, model_files
+from medlib.ledger import ABOUT, BLEND_FILES, LEDGER, LOCK, Ledger, model_files
 
 DRAFT, UNFINISHED = ".medlib-draft", "unfinished"
 
@@ -116,21 +116,23 @@ class Out(contextlib.AbstractContextManager):
         before, after = Ledger.of(self.folder), Ledger.read(self._ready)
         for name in before.results.keys() - after.results.keys() - after.saved.keys():
             if before.owns(self.folder, name):
-                (self.folder / name).unlink()
-                with contextlib.suppress(OSError):
-                    os.removedirs((self.folder / name).parent)
+                _remove(self.folder / name)
         _move(self.draft, self.folder)
         self._ready.replace(self.folder / LEDGER)
 
 
 def save_model_in(folder: Path, write: Callable[[Path], None]) -> None:
     """`write` fills a draft, which then replaces nothing but an earlier model of medlib's."""
-    _refuse_others("save", folder, MODEL_FILES, model_files(folder).__contains__)
+    earlier = model_files(folder)
+    _refuse_others("save", folder, BLEND_FILES, earlier.__contains__)
     draft = folder / f"{DRAFT}-{os.getpid()}"
     try:
         draft.mkdir(parents=True, exist_ok=True)
         write(draft)
+        outdated = set(earlier) - set(_files_under(draft))
         _move(draft, folder)
+        for name in outdated:
+            _remove(folder / name)
     except OSError as error:
         raise RunError(f"The model could not be saved in {folder} ({error}).") from error
     finally:
@@ -164,6 +166,13 @@ def _flushed(path: Path) -> str:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
     return checksum(path)
+
+
+def _remove(path: Path) -> None:
+    """And the folders that this leaves empty."""
+    path.unlink()
+    with contextlib.suppress(OSError):
+        os.removedirs(path.parent)
 
 
 def _move(draft: Path, folder: Path) -> None:

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from importlib.resources import files
 from typing import Any, ClassVar
 
@@ -19,6 +20,7 @@ from medlib.grid import figures
 from medlib.report.pairs import pairs
 from medlib.report.results import Notes, Results, Table
 from medlib.report.style import Plot
+from medlib.workers import kept_warm
 
 SUFFIXES = {
     "figure": ("png", "pdf"),
@@ -49,10 +51,16 @@ class Page:
     # A cell that is run again makes a new page, which takes the folder over.
     _latest: ClassVar["Page | None"] = None
     study: Any
+    _workers: ExitStack
 
     def __init__(self, study: Any) -> None:
         if Page._latest:
             Page._latest.study.output.abandon()
+            Page._latest._workers.close()
+        self._workers = ExitStack()
+        # Workers import torch while this process reads the images.
+        is_local = not isinstance(study, Replay) and study.workers is None and not study.slurm
+        self._workers.enter_context(kept_warm(ahead=2 if is_local else 0))
         Page._latest, self.study = self, study
         self.replay = study if isinstance(study, Replay) else None
         if shell := get_ipython():
@@ -134,6 +142,7 @@ class Page:
 
     def finish(self, results: Results) -> None:
         """Publish `out`, and fail the notebook if a training failed."""
+        self._workers.close()
         self.study.output.replace_results(finished=results.failures.empty)
         self.study.output.__exit__(None, None, None)
         results.raise_failures()

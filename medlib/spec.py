@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -84,11 +84,15 @@ class Cosine:
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The most that a training image is turned and zoomed, and whether it may be mirrored."""
+    """The most that a training image is turned and zoomed, and whether it may be mirrored.
+
+    With `quarter_turns` it may also lie on any of its four sides.
+    """
 
     degrees: float = 10.0
     zoom: float = 0.1
     flip: bool = True
+    quarter_turns: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,8 @@ class Recipe:
     loss: OwnCode | None = None
     class_weights: bool = False
     correction: Correction | None = None
+    # Draw each class by the root of its count, and learn logits that assume even classes.
+    evened: bool = False
     # Draw from every class × domain cell equally often.
     balanced_cells: bool = False
     # The step size with which group DRO moves the loss towards the worst cells.
@@ -128,6 +134,8 @@ class Recipe:
     epoch_images: int | None = None
     optimizer: Literal["adamw"] = "adamw"
     learning_rate: float = 1e-3
+    # A new head learns at least this fast, however gently its backbone is tuned.
+    head_rate: float | None = None
     weight_decay: float = 1e-3
     schedule: StepDecay | Cosine = StepDecay()
     batch_size: int = 128
@@ -136,6 +144,8 @@ class Recipe:
     precision: str = "mixed"
     # The first epoch with the best value on the validation rows is kept.
     validation_metric: str = "balanced_accuracy"
+    # Or else only the last epoch is scored, and kept.
+    keeps_last: bool = False
 
     @property
     def reads_domains(self) -> bool:
@@ -144,6 +154,21 @@ class Recipe:
     def steps(self, images: int) -> int:
         """An epoch is cut into this many even batches. A short last one would cost points."""
         return max(1, min(math.ceil(images / self.batch_size), images // SMALLEST_BATCH))
+
+
+@dataclass(frozen=True)
+class Blend:
+    """Logits from several models': each one's times its weight, summed, plus each class's bias.
+
+    Their probabilities assume these `frequencies` of the classes.
+    """
+
+    weights: tuple[float, ...]
+    biases: tuple[float, ...]
+    frequencies: tuple[float, ...]
+
+    def of(self, logits: Sequence[np.ndarray]) -> np.ndarray:
+        return np.tensordot(self.weights, np.stack(logits), 1) + self.biases
 
 
 @dataclass(frozen=True)
@@ -227,6 +252,10 @@ class Job:
     # Without CUDA graphs or compilation, for a second try.
     plain: bool = False
 
+    @property
+    def has_own_code(self) -> bool:
+        return bool(self.model.network or self.recipe.loss or self.recipe.augment)
+
 
 @dataclass(frozen=True, eq=False)
 class Run:
@@ -236,6 +265,8 @@ class Run:
     seed: int
     # Where it stands in its study, for a reader.
     description: str = ""
+    # Its arithmetic in all, where a budget has counted that.
+    work: float | None = None
 
     @cached_property
     def key(self) -> str:
@@ -264,6 +295,8 @@ class Run:
     @property
     def image_effort(self) -> float:
         """Roughly what a training image costs, against others of the same study."""
+        if self.work:
+            return self.work / self.image_passes
         return 0.1 if self.recipe.cached_copies else max(len(self.model.backbones), 1)
 
     @property

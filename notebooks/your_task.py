@@ -7,50 +7,39 @@
 # ---
 
 # %% [markdown]
-# # Which way to adapt a ViT? The comparison on your images
+# # The best model for your images
 #
-# A pretrained vision transformer can be adapted by training all of it, a head on top of it, small
-# adapters inside it, or a few extra input tokens. This page runs the comparison of *A Large-scale
-# Medical Visual Task Adaptation Benchmark* (Med-VTAB) on your task, and saves the best model.
+# This page searches for a good classifier within a budget, saves it, and says how far to trust it.
 #
 # ```bash
 # papermill notebooks/your_task.py result.ipynb --log-output -p data my/images
 # medlib predict results/your_task/model new/*.png
 # ```
 
-# %% [markdown]
-# ## The method
-#
-# Each of the [methods](../manual/methods.md) trains another part of the same ViT, on the same images.
-# Each split then has one job:
-#
-# | Split | Decides |
-# |---|---|
-# | Training | The weights |
-# | Validation | The epoch, the learning rate, and the method that is saved |
-# | Test | Nothing. It only describes the choice |
-
 # %% tags=["parameters", "hide-input"]
 # Parameters
-preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
+preset = None  # quick, laptop or paper. None is laptop for a search, and quick with methods
 data = None  # a folder of class folders, or a table; None is the built-in example
-methods = None  # None is all, but moe and gmoe only with a medical_backbone or the paper preset
+methods = None  # None searches. A list, or all, compares those methods on equal terms
+race = None  # true races the named methods, and trains only the leaders in full
+budget = None  # a search's arithmetic, in TFLOP
 positive_label = None  # the class that sensitivity is about, against the rest
 label_column = None  # a header, or a list of 0/1 columns
 domain_column = None
 patient_column = None
 backbone = None  # the general ViT: a name, a folder or a file
 medical_backbone = None  # None is BiomedCLIP
-side_backbone = None  # sidetune's CNN; None is ResNet-18
+side_backbone = None  # the CNN of the search and of sidetune
+frozen_backbone = None  # whose frozen features the search reads
 method_options = None  # such as {gmoe: {fusion: block, gate: input}}
-metric = None  # accuracy, balanced_accuracy or auroc, which suits X-rays
+metric = None  # balanced_accuracy, accuracy or auroc
 augment = None  # small turns and zooms in training; on by default
 flips = None  # mirror images too; on unless a class is named left or right
 class_weights = None  # make rare classes weigh as much as common ones
 max_train_images = None
 max_validation_images = None
 max_test_images = None
-search_rates = None  # try both of each method's rates; off in quick
+search_rates = None  # try both of each method's rates
 seeds = None
 epochs = None
 image_size = None
@@ -72,26 +61,11 @@ recorded = False  # draw the page from the book's tables, with no data
 # %%
 from medlib import studies
 from medlib.page import Page, parameters
-from medlib.tasks import diagnosis, figures, tables
+from medlib.search import exhibits
+from medlib.tasks import answer, diagnosis, figures, tables
 
 study = studies.YourTask(**parameters())
 page = Page(study)
-
-# %% [markdown]
-# ## The data, as the model sees it
-#
-# Images keep their proportions, on a black square. If what tells the classes apart is too small
-# to see here, raise `image_size`.
-
-# %%
-page.dataset()
-page.figure("counts", figures.class_counts(study.manifests[0]))
-page.figure("inputs", study.preview())
-
-# %% [markdown]
-# ## The plan and its cost
-
-# %%
 page.plan()
 
 # %% tags=["remove-stderr"]
@@ -99,26 +73,51 @@ results = study.run(allow_failures=True)
 page.trainings(results)
 
 # %% [markdown]
-# ## Which method?
-#
-# Where two methods are not clearly different, the one with fewer trainable parameters is the
-# cheaper to train and to keep.
+# ## The answer
 
 # %%
-page.show(diagnosis.verdict(results))
+page.notes("answer", answer.answer(results))
+page.table("recalls_of_saved_model", answer.recalls(results))
+
+# %% [markdown]
+# ## What was tried
+#
+# A [search](../manual/search.md) races three kinds of model: a vision transformer adapted by each
+# of Med-VTAB's [methods](../manual/methods.md), a small CNN, and heads on frozen features. Short
+# heats drop the losers, and the leaders train for longer. Named `methods` all train in full instead.
+#
+# | Split | Decides |
+# |---|---|
+# | Training | The weights |
+# | Validation | Who goes on, which finalists are blended, and the calibration |
+# | Test | Nothing. It only describes the choice |
+
+# %%
+page.table("tried", exhibits.tried(results))
+page.notes("outlook", exhibits.outlook(results))
+
+# %% [markdown]
+# These models were trained in full:
+
+# %%
 page.figure("scores_by_method", figures.scores(results))
 page.show(results.summary())
 page.table("recall_by_class", tables.recalls(results))
-
-# %% [markdown]
-# A validation score that is still rising at the last epoch asks for more `epochs`. One that peaks
-# early while the loss goes on falling asks for more images.
-
-# %%
 page.figure("learning_curves", figures.learning_curves(results))
 
 # %% [markdown]
-# ## Where does the chosen model fail?
+# ## The data, as the model sees it
+#
+# A search stretches each image to a square, and a comparison pads it. If what tells the classes
+# apart is too small to see here, raise `image_size`.
+
+# %%
+page.dataset()
+page.figure("counts", figures.class_counts(study.manifests[0]))
+page.figure("inputs", study.preview())
+
+# %% [markdown]
+# ## Where does the saved model fail?
 
 # %%
 page.figure("confusion", diagnosis.confusion(results))
@@ -140,9 +139,8 @@ page.table("threshold", diagnosis.operating_point(results, positive=study.positi
 # ## Before you rely on this
 #
 # - The scores hold for images like the test split's. Another scanner or hospital needs its own.
-# - The `quick` and `laptop` presets train a small ViT on a share of the images. Raise
-#   `max_train_images`, or add `-p preset paper`, for the best model that your data can give.
-#   `-p dry_run true` shows the cost first.
+# - To give the search more, raise `budget` or add `-p preset paper`. `-p dry_run true` shows the
+#   cost first.
 
 # %% tags=["remove-cell"]
 # Every table is a DataFrame, for questions of your own.

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from medlib.data.manifest import Manifest, scramble
-from medlib.spec import Examples
+from medlib.spec import Examples, Rows
 
 
 class Shuffle:
@@ -64,18 +64,19 @@ class Quota:
 
 @dataclass(frozen=True, eq=False)
 class Listed:
-    """Rows by their ascending numbers."""
+    """Rows by their ascending numbers, which may have been `cut_from` others."""
 
     manifest: Manifest
     rows: np.ndarray
+    cut_from: Rows | None = None
 
     @cached_property
     def digest(self) -> str:
         return _summed(self.manifest.hashes[self.rows])
 
     @property
-    def whole(self) -> "Listed":
-        return self
+    def whole(self) -> Rows:
+        return self.cut_from or self
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -24,7 +24,7 @@ from medlib.errors import InputError, suggest
 from medlib.experiment.slurm_options import SlurmOptions
 from medlib.metrics import METRICS
 from medlib.models.families import Timm, is_other_timm
-from medlib.models.methods import BUILT, METHODS, OWN, STOCK
+from medlib.models.methods import BUILT, DEPTHS, METHODS, OWN, STOCK
 from medlib.own_code import OwnCode
 from medlib.spec import Recipe
 from medlib.store import Store
@@ -163,7 +163,7 @@ Percent = Annotated[Number, Field(le=100), _WHOLE_IF_POSSIBLE]
 Location = Annotated[Path, BeforeValidator(_as_path)]
 Name = Annotated[str, BeforeValidator(str), Field(min_length=1)]
 Metric = Annotated[str, one_of(*METRICS)]
-MethodName = Annotated[str, one_of(*METHODS, STOCK, OWN)]
+MethodName = Annotated[str, one_of(*METHODS, STOCK, OWN, DEPTHS)]
 Cap = Annotated[Count | None, BeforeValidator(lambda most: None if most == "all" else most)]
 Dataset = Annotated[Any, PlainValidator(_as_dataset)]
 Datasets = Annotated[list, PlainValidator(_as_datasets)]
@@ -234,7 +234,7 @@ class Parameters(BaseModel):
             if name not in known
         ]
         try:
-            super().__init__(**self.defaults(given) | given)
+            super().__init__(**self.complete(given))
         except ValidationError as error:
             problems += [
                 f"{problem['loc'][0]}: {problem['input']!r} is not valid. "
@@ -247,6 +247,10 @@ class Parameters(BaseModel):
             ]
         if problems:
             raise InputError("\n".join(problems))
+
+    @classmethod
+    def complete(cls, given: Values) -> Values:
+        return cls.defaults(given) | given
 
     @classmethod
     def defaults(cls, given: Values) -> Values:

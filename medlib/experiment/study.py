@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +29,8 @@ from medlib.store import Record
 from medlib.sweep.devices import worker_devices
 from medlib.sweep.estimate import Cost, estimate_seconds
 from medlib.sweep.local import Tally, run_missing
+from medlib.sweep.progress import Progress
+from medlib.workers import kept_warm
 
 WHERE_AND_HOW = {"data", "out", "store", "device", "workers", "slurm", "dry_run", "recorded"}
 
@@ -109,11 +111,15 @@ class Study(Parameters):
             method, self.families.of(method, backbones[0]).spec(method, backbones, options)
         )
 
+    @property
+    def own_code(self) -> dict[str, OwnCode]:
+        code = {"loss": self.loss, "augment": self.augment}
+        return {name: value for name, value in code.items() if isinstance(value, OwnCode)}
+
     @cached_property
     def variants(self) -> list[Variant]:
         """The user's `loss` and `augment` are for their `network`, or else for every method."""
-        code = {"loss": self.loss, "augment": self.augment}
-        own = {name: value for name, value in code.items() if isinstance(value, OwnCode)}
+        own = self.own_code
         built_in = self.built_in([method for method in self.methods if method != OWN])
         theirs = []
         if self.network or OWN in self.methods:
@@ -205,22 +211,27 @@ class Study(Parameters):
             len(self.runs),
             len(records),
             sum(run.image_passes for run in missing),
-            estimate_seconds(missing, self.store, self.devices),
+            self.estimate(missing),
             self.devices,
             min(len(missing), self.slurm.jobs) if self.slurm else 0,
         )
 
+    def estimate(self, missing: list[Run]) -> float:
+        return estimate_seconds(missing, self.store, self.devices)
+
+    @kept_warm()
     def train(self) -> Any:
         """Train what the store lacks, and score it. Nothing is written to `out`."""
         if self.dry_run:
             raise InputError("dry_run is set, so nothing is trained. Call cost() for the plan.")
-        tally, records = self._sweep(), self.records()
+        tally, records = self.sweep(), self.records()
         runs = tables.run_table(self.runs, records, tally.trained, tally.failures)
         trace = "".join({failure.trace: None for failure in tally.failures.values()})
         if not records:
             return Results(self.title, runs, pd.DataFrame(), trace=trace)
         return replace(self.score(self._usable(records, tally), runs), trace=trace)
 
+    @kept_warm()
     def run(self, allow_failures: bool = False) -> Any:
         """Train what the store lacks, score it and write the tables to `out`.
 
@@ -243,14 +254,17 @@ class Study(Parameters):
             results.raise_failures()
         return results
 
-    def _sweep(self) -> Tally:
+    def sweep(self) -> Tally:
+        return self.train_missing(self.runs.values())
+
+    def train_missing(self, runs: Iterable[Run], progress: Progress | None = None) -> Tally:
         if not (slurm := self.slurm):
-            return run_missing(self.runs.values(), self.store, self.devices, self.kept_weights)
+            return run_missing(runs, self.store, self.devices, self.kept_weights, progress)
         from medlib.sweep.slurm import Cluster, run_on_slurm  # submitit needs Unix
 
         on_node = self.device, self.workers, self._most_bytes()
         cluster = Cluster(slurm.jobs, slurm.time, slurm.setup, slurm.sbatch, *on_node)
-        return run_on_slurm(self.runs.values(), self.store, cluster, self.kept_weights)
+        return run_on_slurm(runs, self.store, cluster, self.kept_weights)
 
     def _most_bytes(self) -> float:
         kinds = {run.model: run for run in self.runs.values()}

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from medlib.errors import plural
 from medlib.grid.plan import POOLED, SPECIALIZED, Amount, Plan
 from medlib.grid.results import GridResults
+from medlib.grid.saved_score import saved_score
 from medlib.grid.scores import ALL_CELLS
 from medlib.report.intervals import Draws, Estimate, Strata, image_weights
 from medlib.report.results import Notes, Table, rows_where, seed_notes, with_interval
@@ -14,17 +16,23 @@ from medlib.spec import Candidates, Run
 from medlib.store import Record, Store, best_on_validation
 
 NEAR_ENOUGH, WEAKEST_CELLS = 0.05, 5
+# With fewer test images a recall may be 20 points out, and its cell gets no advice.
+FEWEST_TEST_IMAGES = 20
 Finalists = dict[str, list[list[Candidates]]]
 
 
 @dataclass(frozen=True)
 class Recommendation:
-    """`runs` has a specialist for each domain's name, or the one pooled model under ""."""
+    """`runs` has a specialist for each domain's name, or the one pooled model under "".
+
+    `scores` are sentences on how these very runs do.
+    """
 
     series: str
     model: str
     runs: dict[str, Run]
     reason: str
+    scores: list[str]
 
 
 def finalists(plan: Plan) -> dict[str, Finalists]:
@@ -94,10 +102,13 @@ def recommend(plan: Plan, store: Store, records: dict[str, Record]) -> Recommend
     seed_runs = max(
         chosen[winner], key=lambda runs: sum(records[r.key].validation_score or 0 for r in runs)
     )
+    scores = saved_score(manifest, store, seed_runs)
     if plan.design.models[winner].pooled:
-        return Recommendation(series, winner, {"": seed_runs[0]}, reason)
+        return Recommendation(series, winner, {"": seed_runs[0]}, reason, scores)
     domains = (manifest.domains[run.selection.train.examples().domains[0]] for run in seed_runs)
-    return Recommendation(series, winner, dict(zip(domains, seed_runs, strict=True)), reason)
+    return Recommendation(
+        series, winner, dict(zip(domains, seed_runs, strict=True)), reason, scores
+    )
 
 
 def answer(results: GridResults, recommendation: Recommendation | None) -> Notes:
@@ -126,7 +137,8 @@ def answer(results: GridResults, recommendation: Recommendation | None) -> Notes
         "`medlib predict`."
     )
     if most < 100:
-        lines[-1] += " Add 100 to sampling_percents for the best model."
+        lines[-1] += " Add 100 to sampling_percents to use them all."
+    lines = recommendation.scores + lines
     if len(results.x_labels) > 1:
         lines.insert(0, f"Of the methods, validation chose {series}, and these lines are of that.")
     choice = f"the {recommendation.model} model, since {recommendation.reason}."
@@ -141,8 +153,9 @@ def weakest_cells(results: GridResults, recommendation: Recommendation | None) -
         return None
     cells = rows_where(results.cells, series=recommendation.series, model=recommendation.model)
     most, rows = cells.x.max(), []
-    full = rows_where(cells, x=most, ood_level=0).nsmallest(WEAKEST_CELLS, "recall")
-    for cell in full.itertuples():
+    full = rows_where(cells, x=most, ood_level=0)
+    is_thin = full.test_images < FEWEST_TEST_IMAGES
+    for cell in full[~is_thin].nsmallest(WEAKEST_CELLS, "recall").itertuples():
         own = rows_where(cells, label=cell.label, domain=cell.domain)
         alone = len(own[own.x == most]) > 1
         curve = own[own.x == most] if alone else own[own.ood_level == 0]
@@ -159,11 +172,17 @@ def weakest_cells(results: GridResults, recommendation: Recommendation | None) -
                 "when thinning": "this cell alone" if alone else "every cell",
             }
         )
+    thin = (
+        f"Left out, with under {FEWEST_TEST_IMAGES} test images: {plural(is_thin.sum(), 'cell')}."
+    )
+    if not rows:
+        return Table(pd.DataFrame(columns=["label", "domain"]), f"No cell can be judged. {thin}")
     return Table(
         pd.DataFrame(rows),
         f"The {recommendation.model} model's weakest cells, and the training images that each "
         f"needs to come within {100 * NEAR_ENOUGH:.0f} points of this recall. That figure is "
-        "interpolated between the two sizes in brackets, and more ood_levels would narrow them.",
+        "interpolated between the two sizes in brackets, and more ood_levels would narrow them."
+        + (f" {thin}" if is_thin.any() else ""),
     )
 
 

@@ -51,7 +51,7 @@ from medlib.models.methods import BUILT, OWN, STOCK
 from medlib.out import save_model_in
 from medlib.spec import CACHED_COPIES, Augmentation, Recipe, Run, settings
 from medlib.store import Record, best_on_validation
-from medlib.sweep.local import export_models
+from medlib.sweep.local import export_model
 
 PAPER_SEEDS = [42, 73, 666, 777, 1009]
 # The smaller presets sample at the last few of these percentages that keep training sets small,
@@ -275,7 +275,7 @@ class GridStudy(Study):
             raise RunError("The pooled model has not been trained. Call run() first.")
         save_model_in(
             Path(folder).absolute(),
-            lambda draft: export_models({draft: run}, self.store, self.devices),
+            lambda draft: export_model(draft, [run], self.store, self.devices),
         )
         return Path(folder)
 

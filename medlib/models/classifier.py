@@ -30,9 +30,12 @@ class Classifier(nn.Module):
     def from_prefix(self, features: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def new_head(self) -> nn.Module:
+        return getattr(self, "head", nn.Identity())
+
     def sizes(self) -> dict[str, int]:
         """Parameter counts, and the width of the features that the `head` reads."""
-        head = getattr(self, "head", nn.Identity())
+        head = self.new_head()
         in_head = sum(weight.numel() for weight in head.parameters())
         return {
             "trainable": sum(w.numel() for w in self.parameters() if w.requires_grad),

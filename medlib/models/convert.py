@@ -1,14 +1,9 @@
-"""Rewrite a checkpoint as a timm folder, strictly: `python -m medlib.models.convert KIND FOLDER`.
-
-It runs in a process of its own, since planning does not import torch, and exits with the reason
-when the checkpoint does not fit.
-"""
+"""Rewrite a checkpoint as a timm folder, strictly. A worker does it, since that takes torch."""
 
 import argparse
-import json
 import pickle
 import re
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +16,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
-from medlib.errors import listing
+from medlib.errors import RunError, listing
 from medlib.files import sealing
 from medlib.models.backbones import ALEXNET, CONFIG
 from medlib.models.networks import alexnet_features, empty_vit
@@ -94,7 +89,9 @@ def convert_alexnet(weights: str | None, configs: dict, facts: dict) -> tuple[di
     try:
         state = _read(weights) if weights else published.get_state_dict(False, check_hash=True)
     except OSError:
-        sys.exit(f"Could not download {published.url}. Fetch it, and give it as side_backbone.")
+        raise RunError(
+            f"Could not download {published.url}. Fetch it, and give it as side_backbone."
+        ) from None
     state = {name: value for name, value in state.items() if not re.match(SPARE, name)}
     _check_fit(alexnet_features(), state)
     return {"architecture": ALEXNET, "pretrained_cfg": IMAGENET}, state
@@ -108,7 +105,7 @@ def _read(path: str) -> State:
         with torch.serialization.safe_globals([argparse.Namespace]):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError):
-        sys.exit("It is damaged, or holds pickled code, which medlib never runs.")
+        raise RunError("It is damaged, or holds pickled code, which medlib never runs.") from None
     for wrapper in "teacher", "state_dict", "model":
         if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
             content = content[wrapper]
@@ -124,7 +121,7 @@ def _backbone_part(state: State) -> State:
     if len(prefixes) > 1:
         prefixes = [prefix for prefix in prefixes if not re.search("momentum|student", prefix)]
     if len(prefixes) != 1:
-        sys.exit(f"It must hold one plain ViT, and holds {len(prefixes)}.")
+        raise RunError(f"It must hold one plain ViT, and holds {len(prefixes)}.")
     inside = {k.removeprefix(prefixes[0]): v for k, v in state.items() if k.startswith(prefixes[0])}
     state = {name: value.float() for name, value in inside.items() if not re.match(SPARE, name)}
     for name in [name for name in state if ".attn.query." in name]:
@@ -142,9 +139,11 @@ def _backbone_part(state: State) -> State:
 def _arguments(state: State, given: dict, facts: dict) -> dict[str, Any]:
     """timm's arguments, read off the weights' shapes."""
     if missing := sorted({"pos_embed", "blocks.0.mlp.fc1.weight"} - state.keys()):
-        sys.exit(f"It is not a plain ViT: it lacks {listing(missing)}.")
+        raise RunError(f"It is not a plain ViT: it lacks {listing(missing)}.")
     if state["pos_embed"].ndim != 3 or given.get("hidden_act", "gelu") != "gelu":
-        sys.exit("It is not a plain ViT: its positions or its activation are of another kind.")
+        raise RunError(
+            "It is not a plain ViT: its positions or its activation are of another kind."
+        )
     width, _, patch, _ = state[FIRST_WEIGHT].shape
     positions = state["pos_embed"].shape[1]
     grid = int(positions**0.5)
@@ -168,7 +167,7 @@ def _statistics(configs: dict[str, dict]) -> dict:
     if processor := configs.get(PROCESSOR_CONFIG):
         return {name: processor[f"image_{name}"] for name in IMAGENET}
     if "model_type" in configs.get(CONFIG, {}):
-        sys.exit(f"Its folder lacks {PROCESSOR_CONFIG}, which gives its normalisation.")
+        raise RunError(f"Its folder lacks {PROCESSOR_CONFIG}, which gives its normalisation.")
     inputs = configs.get(OPEN_CLIP_CONFIG, {}).get("preprocess_cfg", {})
     return {name: inputs[name] for name in IMAGENET if name in inputs}
 
@@ -184,7 +183,7 @@ def _plain_vit(config: dict) -> Any:
         or any(type(block) is not Block for block in network.blocks)
         or any(re.search(r"\.attn\.(norm|gate)\.", name) for name in network.state_dict())
     ):
-        sys.exit(f"{config['architecture']} is not a plain ViT.")
+        raise RunError(f"{config['architecture']} is not a plain ViT.")
     return network
 
 
@@ -198,9 +197,10 @@ def _check_fit(network: nn.Module, state: State) -> None:
         },
     }.items():
         if names:
-            sys.exit(f"It {problem} {listing(sorted(names), 4)}.")
+            raise RunError(f"It {problem} {listing(sorted(names), 4)}.")
 
 
-if __name__ == "__main__":
-    converter = {"vit": convert_vit, ALEXNET: convert_alexnet}[sys.argv[1]]
-    write_backbone(Path(sys.argv[2]), *converter(**json.load(sys.stdin)), sealing)
+def convert(device: torch.device, kind: str, folder: Path, request: dict) -> None:
+    converter: Callable = {"vit": convert_vit, ALEXNET: convert_alexnet}[kind]
+    config, state = converter(**request)
+    write_backbone(folder, config, state, sealing)

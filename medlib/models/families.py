@@ -72,6 +72,10 @@ class Vits:
             networks.append(self._side_network)
         return ModelSpec(tuple(networks), method, tuple(sorted(options.items())), facts.version)
 
+    def side_spec(self) -> ModelSpec:
+        """The side network alone, with all its weights tuned."""
+        return ModelSpec((self._side_network,), "cnn", version=BUILT["cnn"].version)
+
     def step_bytes(self, run: Run) -> float:
         """About 16 vectors are kept for each token in each block."""
         vits = run.model.backbones[: 2 if BUILT[run.model.method].second == "medical" else 1]

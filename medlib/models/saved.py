@@ -1,13 +1,14 @@
 """Trained models on disk, whole: they need neither the store nor the network.
 
 The folder is the first backbone in timm's format, as training left it. `second/` is the other
-backbone, if there is one, and `method.safetensors` has the weights outside both.
+backbone, if there is one, and `method.safetensors` has the weights outside both. A blend is saved
+as its first member, with a folder inside for each of the others.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -17,16 +18,18 @@ from torch import Tensor
 
 from medlib.errors import InputError, listing
 from medlib.files import publishing
+from medlib.ledger import MEMBERS
 from medlib.models.backbones import CONFIG, WEIGHTS, read_config, sha256
+from medlib.models.blended import Blended
 from medlib.models.classifier import Classifier
 from medlib.models.methods import OWN, STOCK, Option
 from medlib.models.networks import Networks, build
 from medlib.models.own import OwnNetwork
 from medlib.models.stock import fastest_form
 from medlib.own_code import OwnCode
-from medlib.spec import Backbone, ModelSpec, Preprocessing
+from medlib.spec import Backbone, Blend, ModelSpec, Preprocessing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OWN_WEIGHTS, SECOND = "method.safetensors", "second"
 NEEDS_ITS_NETWORK = "it has your own network: call medlib.load_model(folder, network=function)"
 Writing = Callable[[Path], AbstractContextManager[Path]]
@@ -41,9 +44,23 @@ class SavedModel:
     method: str
     options: dict[str, Option]
     backbone_names: list[str]
+    blend: Blend | None = None
+    members: Sequence["SavedModel"] = ()
+
+
+def blended(members: Sequence[SavedModel], blend: Blend) -> SavedModel:
+    classifier = Blended([member.classifier for member in members], blend).eval()
+    return replace(members[0], classifier=classifier, blend=blend, members=members)
 
 
 def write_model(model: SavedModel, folder: Path) -> None:
+    first, *others = model.members or [model]
+    for member, name in zip(others, MEMBERS, strict=False):
+        _write_one(member, folder / name, {})
+    _write_one(first, folder, {"blend": asdict(model.blend)} if model.blend else {})
+
+
+def _write_one(model: SavedModel, folder: Path, more: dict) -> None:
     about = {
         "format_version": FORMAT_VERSION,
         "method": model.method,
@@ -51,6 +68,7 @@ def write_model(model: SavedModel, folder: Path) -> None:
         "backbones": model.backbone_names,
         "multi_label": model.multi_label,
         "preprocessing": asdict(model.preprocessing),
+        **more,
     }
     # A user's own network has no backbone, and all its weights are outside one.
     parts = [(b.config, b.stock_state()) for b in model.classifier.backbones()] or [({}, {})]
@@ -66,38 +84,40 @@ def load_model(folder: Path, device: torch.device, own: Callable | None = None) 
     if inside and not (folder / CONFIG).exists():
         raise InputError(f"{folder} is not itself a model. Choose from {listing(inside)}.")
     try:
-        config = read_config(folder)
-        about, classes = config["medlib"], config["label_names"]
-        if about["format_version"] > FORMAT_VERSION:
-            raise InputError("it was saved by a newer medlib")
-        views = about["preprocessing"].get("views")
-        preprocessing = Preprocessing(**about["preprocessing"] | {"views": views and tuple(views)})
-        folders = [folder, folder / SECOND][: len(about["backbones"])]
-        backbones = tuple(Backbone(sha256(f / WEIGHTS), f.name, f) for f in folders)
-        side = preprocessing.input_size
-        method, options = about["method"], about["options"]
-        if (method == OWN) != bool(own):
-            raise InputError(NEEDS_ITS_NETWORK if method == OWN else "it takes no network")
-        if method == STOCK:
-            network, _ = Networks(backbones, side).stock(0)
-            model: Classifier = fastest_form(network, side, config).to(device)
-        else:
-            code = OwnCode("", own) if own else None
-            spec = ModelSpec(backbones, method, tuple(options.items()), network=code)
-            with torch.random.fork_rng(devices=[]):
-                model = build(spec, len(classes), side, 0, device)
-            _load_own_state(model, load_file(folder / OWN_WEIGHTS))
+        first = _load_one(folder, device, own)
+        if not (stated := read_config(folder)["medlib"].get("blend")):
+            return first
+        blend = Blend(**{name: tuple(values) for name, values in stated.items()})
+        names = MEMBERS[: len(blend.weights) - 1]
+        return blended([first, *(_load_one(folder / name, device) for name in names)], blend)
     except (OSError, KeyError, ValueError, SafetensorError) as error:
         raise InputError(f"{folder} is not a model that this medlib can open ({error}).") from None
-    return SavedModel(
-        model.eval(),
-        classes,
-        about["multi_label"],
-        preprocessing,
-        method,
-        options,
-        about["backbones"],
-    )
+
+
+def _load_one(folder: Path, device: torch.device, own: Callable | None = None) -> SavedModel:
+    config = read_config(folder)
+    about, classes = config["medlib"], config["label_names"]
+    if about["format_version"] > FORMAT_VERSION:
+        raise InputError("it was saved by a newer medlib")
+    views = about["preprocessing"].get("views")
+    preprocessing = Preprocessing(**about["preprocessing"] | {"views": views and tuple(views)})
+    folders = [folder, folder / SECOND][: len(about["backbones"])]
+    backbones = tuple(Backbone(sha256(f / WEIGHTS), f.name, f) for f in folders)
+    side = preprocessing.input_size
+    method, options = about["method"], about["options"]
+    if (method == OWN) != bool(own):
+        raise InputError(NEEDS_ITS_NETWORK if method == OWN else "it takes no network")
+    if method == STOCK:
+        network, _ = Networks(backbones, side).stock(0)
+        model: Classifier = fastest_form(network, side, config).to(device)
+    else:
+        code = OwnCode("", own) if own else None
+        spec = ModelSpec(backbones, method, tuple(options.items()), network=code)
+        with torch.random.fork_rng(devices=[]):
+            model = build(spec, len(classes), side, 0, device)
+        _load_own_state(model, load_file(folder / OWN_WEIGHTS))
+    facts = classes, about["multi_label"], preprocessing, method, options, about["backbones"]
+    return SavedModel(model.eval(), *facts)
 
 
 def _load_own_state(model: Classifier, state: dict[str, Tensor]) -> None:

@@ -68,13 +68,14 @@ class Tower(Pretrained):
         prompts: Tensor | None = None,
         temperature: Tensor | None = None,
         after_mlp: Callable[[Tensor], Tensor] | None = None,
+        keep_patches: bool = False,
     ) -> Tensor:
         """timm's block, less the outputs that nothing reads.
 
         `prompts` (count, width) are attended to but have no outputs, so their keys and values are
         computed once for the batch. The last block returns the class token alone if that is pooled.
         """
-        class_only = index == self.depth - 1 and self.pools_class_token
+        class_only = index == self.depth - 1 and self.pools_class_token and not keep_patches
         block = self.network.blocks[index]
         return self.run_block(block, tokens, prompts, temperature, after_mlp, class_only)
 

@@ -1,20 +1,18 @@
 """Pretrained ViTs by name or file, in any of their usual forms, converted once into the store."""
 
 import fnmatch
-import json
-import subprocess
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from medlib.errors import InputError, listing
+from medlib.errors import InputError, RunError, listing
 from medlib.files import keep_if_sound
 from medlib.models import backbones
 from medlib.models.backbones import ALEXNET, CONFIG, WEIGHTS, fetch, read_config
 from medlib.models.methods import BUILT, STOCK
 from medlib.spec import Backbone, digest_of
 from medlib.store import Store
+from medlib.workers import Worker
 
 # Raise this when any checkpoint would convert differently.
 CONVERTER_VERSION = 1
@@ -176,13 +174,9 @@ def _converted(kind: str, name: str, weights: Path | None, facts: dict, store: S
     with store.lock(digest):
         if not keep_if_sound(folder / WEIGHTS, folder / CONFIG):
             request = {"weights": weights and str(weights), "configs": configs, "facts": facts}
-            answer = subprocess.run(
-                [sys.executable, "-P", "-m", "medlib.models.convert", kind, folder],
-                input=json.dumps(request),
-                capture_output=True,
-                text=True,
-            )
-            if answer.returncode:
-                reason = "".join(answer.stderr.strip().splitlines()[-1:])
-                raise InputError(f"backbone: {name} cannot be used. {reason}")
+            try:
+                with Worker("cpu") as worker:
+                    worker.ask("convert", kind, folder, request)
+            except RunError as reason:
+                raise InputError(f"backbone: {name} cannot be used. {reason}") from None
     return Backbone(digest, name, folder)

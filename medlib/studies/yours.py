@@ -11,20 +11,18 @@ from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.readers import polymnist
 from medlib.errors import InputError, suggest
-from medlib.experiment.parameters import Values
 from medlib.grid.answer import Recommendation, finalists, recommend
 from medlib.grid.results import GridResults
 from medlib.grid.study import GridStudy
-from medlib.ledger import MODEL_FILES
-from medlib.models.methods import METHODS
+from medlib.ledger import BLEND_FILES, MODEL_FILES
 from medlib.report.style import Plot
 from medlib.report.tables import write_csv
-from medlib.sweep.local import export_models
-from medlib.sweep.pool import cpu_worker
+from medlib.search.study import SearchStudy
+from medlib.sweep.local import export_model
 from medlib.tasks import diagnosis
-from medlib.tasks.plan import Entry, Task
+from medlib.tasks.plan import Task
 from medlib.tasks.results import TaskResults
-from medlib.tasks.study import TASK_PRESETS, TaskStudy
+from medlib.workers import cpu_worker
 
 PREVIEWED_IMAGES = 6
 # A folder's name may have 255 bytes, and a letter up to four.
@@ -49,8 +47,8 @@ class YourGrid(GridStudy):
 
     def write_extras(self, results: GridResults, folder: Path) -> None:
         if chosen := self.recommendation:
-            runs = {folder / self._folders()[domain]: run for domain, run in chosen.runs.items()}
-            export_models(runs, self.store, self.devices)
+            for domain, run in chosen.runs.items():
+                export_model(folder / self._folders()[domain], [run], self.store, self.devices)
 
     def _folders(self) -> dict[str, str]:
         """Where each domain's specialist is saved, and under "" the pooled model."""
@@ -61,33 +59,25 @@ class YourGrid(GridStudy):
         return {"": "model"} | {d: f"model/{name}" for d, name in zip(domains, names, strict=True)}
 
 
-class YourTask(TaskStudy):
+class YourTask(SearchStudy):
     name = "your_task"
-    presets = TASK_PRESETS.changed(every={"methods": list(METHODS)})
-    takes_several_tasks = False
 
     positive_label: str | None = None
-
-    @classmethod
-    def defaults(cls, given: Values) -> Values:
-        """Below the paper's scale, a second backbone is downloaded only when it is asked for."""
-        values = super().defaults(given)
-        if not (given.get("medical_backbone") or given.get("preset") == "paper"):
-            values["methods"] = [m for m in values["methods"] if METHODS[m].second != "medical"]
-        return values
 
     def default_dataset(self, cache: PixelCache) -> Manifest:
         return polymnist.built_in(cache)
 
-    def entries_of(self, task: Task) -> list[Entry]:
+    @cached_property
+    def tasks(self) -> list[Task]:
+        [task] = super().tasks
         if (positive := self.positive_label) and positive not in task.manifest.classes:
             hint = suggest(positive, task.manifest.classes)
             raise InputError(f"positive_label: there is no class {positive!r}. {hint}")
-        return super().entries_of(task)
+        return [task]
 
     def preview(self) -> Plot:
         """A few training images, through the very code that will train on them."""
-        run, manifest = list(self.runs.values())[-1], self.manifests[0]
+        run, manifest = self.entries[-1].first, self.manifests[0]
         labels = manifest.rows.label[run.selection.train.indices()].reset_index(drop=True)
         turns = labels.groupby(labels, observed=True).cumcount().to_numpy()
         shown, job = np.argsort(turns, kind="stable")[:PREVIEWED_IMAGES], run.job()
@@ -97,14 +87,14 @@ class YourTask(TaskStudy):
 
     @property
     def kept_weights(self) -> set[str]:
-        return set(self.runs)
+        return {run.key for entry in self.entries for runs in entry.runs.values() for run in runs}
 
     @property
     def extra_files(self) -> list[str]:
-        return ["errors.csv", *(f"model/{name}" for name in MODEL_FILES)]
+        return ["errors.csv", "race.csv", *(f"model/{name}" for name in BLEND_FILES)]
 
     def write_extras(self, results: TaskResults, folder: Path) -> None:
         """The model that validation chose, and the test images that it gets wrong."""
         if best := results.best():
             write_csv(diagnosis.errors(best).drop(columns="position"), folder / "errors.csv")
-            export_models({folder / "model": best.run}, self.store, self.devices)
+            export_model(folder / "model", best.runs, self.store, self.devices, best.blend)

@@ -14,7 +14,7 @@ import psutil
 
 from medlib.errors import InputError
 from medlib.sweep.local import SMALL_RUNS_PER_GPU
-from medlib.sweep.pool import Here
+from medlib.workers import Here
 
 IDLE_WORKER_BYTES = 1.2e9
 # A step this small leaves most of a card idle, so several runs share it.
@@ -35,6 +35,10 @@ def worker_devices(device: str, workers: int | None, step_bytes: float = 0) -> l
         raise InputError(f"device: torch finds no {device} here. Use 'cpu' or 'auto'.")
     room = _free_bytes() / (IDLE_WORKER_BYTES + step_bytes)
     return ["cpu"] * (workers or max(1, min(joblib.cpu_count(only_physical_cores=True), int(room))))
+
+
+def has_gpu() -> bool:
+    return _gpu_count() > 0
 
 
 def _free_bytes() -> int:

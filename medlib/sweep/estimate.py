@@ -13,7 +13,7 @@ from medlib.files import keep_if_sound, sealing
 from medlib.models.methods import BUILT
 from medlib.spec import NUMERICS_VERSION, Run, digest_of, settings
 from medlib.store import Store
-from medlib.sweep.pool import Worker
+from medlib.workers import Worker
 
 # For a worker to import torch and load its first backbone.
 START_SECONDS = 4

@@ -2,8 +2,9 @@
 
 import sys
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,10 @@ from filelock import Timeout
 
 from medlib.errors import RunError, notify
 from medlib.files import keep_if_sound, unseal
-from medlib.spec import Job, Run
+from medlib.spec import Blend, Job, Run
 from medlib.store import Store
-from medlib.sweep.pool import Worker, cpu_worker, workers_on
 from medlib.sweep.progress import Progress
+from medlib.workers import Worker, cpu_worker, workers_on
 
 CLAIM_WAIT_SECONDS = 0.02
 SMALL_RUNS_PER_GPU = 8
@@ -33,12 +34,19 @@ class Tally:
     failures: dict[str, RunError] = field(default_factory=dict)
     first_failures: set[str] = field(default_factory=set)
 
+    def __or__(self, other: "Tally") -> "Tally":
+        return Tally(**{name: own | getattr(other, name) for name, own in vars(self).items()})
+
 
 def run_missing(
-    runs: Iterable[Run], store: Store, devices: list[str], kept_weights: Collection[str] = ()
+    runs: Iterable[Run],
+    store: Store,
+    devices: list[str],
+    kept_weights: Collection[str] = (),
+    progress: Progress | None = None,
 ) -> Tally:
     """Train each distinct run that is not stored. A failure does not stop the others."""
-    return _Sweep(store, kept_weights).run(missing_runs(runs, store), devices)
+    return _Sweep(store, kept_weights, progress=progress).run(missing_runs(runs, store), devices)
 
 
 def missing_runs(runs: Iterable[Run], store: Store) -> list[Run]:
@@ -55,11 +63,17 @@ def export_jobs(runs: Collection[Run], store: Store, devices: list[str]) -> list
     return [run.job(store.root) for run in runs]
 
 
-def export_models(runs: Mapping[Path, Run], store: Store, devices: list[str]) -> None:
-    """Save each run's model in its folder."""
+def export_model(
+    folder: Path,
+    runs: Collection[Run],
+    store: Store,
+    devices: list[str],
+    blend: Blend | None = None,
+) -> None:
+    """Save one run's model, or a blend of some."""
+    jobs = export_jobs(runs, store, devices)
     with cpu_worker(devices) as worker:
-        for folder, job in zip(runs, export_jobs(runs.values(), store, devices), strict=True):
-            worker.ask("export", job, folder)
+        worker.ask("export", folder, blend, *jobs)
 
 
 @dataclass
@@ -68,6 +82,8 @@ class _Sweep:
     kept_weights: Collection[str]
     needs_weights: bool = False
     plain: bool = False
+    # The bar of a larger plan, if this is one part of it.
+    progress: Progress | None = None
     tally: Tally = field(default_factory=Tally)
 
     def is_done(self, run: Run) -> bool:
@@ -84,7 +100,7 @@ class _Sweep:
             self.tally.first_failures = {str(failures[run.key]) for run in fallen}
             for why in self.tally.first_failures:
                 print(f"Trying again, alone and without CUDA graphs, after: {why}", file=sys.stderr)
-            replace(self, plain=True).run_once(fallen, list(dict.fromkeys(devices)))
+            replace(self, plain=True, progress=None).run_once(fallen, list(dict.fromkeys(devices)))
         return self.tally
 
     def run_once(self, runs: list[Run], devices: list[str]) -> None:
@@ -93,7 +109,8 @@ class _Sweep:
         # Longest first, so that no core idles through one long run at the end.
         waiting = deque(sorted(runs, key=lambda run: -run.effort))
         workers = workers_on(devices[: len(runs)])
-        with Progress(runs) as progress, ThreadPoolExecutor(len(workers)) as threads:
+        bar = nullcontext(self.progress) if self.progress else Progress(runs)
+        with bar as progress, ThreadPoolExecutor(len(workers)) as threads:
             try:
                 serving = [threads.submit(self.serve, waiting, w, progress) for w in workers[1:]]
                 self.serve(waiting, workers[0], progress)  # in this thread, for a debugger

@@ -27,6 +27,13 @@ class Progress(contextlib.AbstractContextManager):
             mininterval=0.5 if sys.stderr.isatty() else 10,
         )
 
+    def expect(self, runs: Iterable[Run]) -> None:
+        """These are what is left, now that the plan has changed."""
+        done = self.run_count - len(self.left)
+        self.left = {run.key: run.effort for run in runs}
+        self.run_count = done + len(self.left)
+        self.bar.total = self.bar.n + sum(self.left.values())
+
     def advance(self, run: Run, images: int) -> None:
         with self.guard:
             effort = min(images * run.image_effort, self.left[run.key])

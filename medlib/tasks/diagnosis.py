@@ -114,8 +114,9 @@ def confusion(best: Outcome) -> Plot:
 @of_best
 @styled
 def calibration(best: Outcome) -> Plot:
-    table = calibration_bins(best.logits, best.targets)
-    error = np.average(abs(table.confidence - table.right), weights=table.answers)
+    table = calibration_bins(best.logits, best.targets, best.assumes_even_classes)
+    error = np.average(abs(table.confidence - table.right), weights=table.weight)
+    weighed = " Classes weigh alike, as the model assumes." if best.assumes_even_classes else ""
     figure, [[curve, sizes]] = panels(_title(best), 1, 2, 2.5, sharex=True)
     curve.plot([0, 100], [0, 100], **GUIDE)
     curve.plot(100 * table.confidence, 100 * table.right, "o-", color=SERIES_COLOURS[0])
@@ -126,22 +127,26 @@ def calibration(best: Outcome) -> Plot:
     return Plot(
         figure,
         "Below the dashed line the model is surer than it should be. Its expected calibration "
-        f"error is {100 * error:.1f} points.",
+        f"error is {100 * error:.1f} points.{weighed}",
     )
 
 
-def calibration_bins(logits: np.ndarray, targets: np.ndarray) -> pd.DataFrame:
+def calibration_bins(logits: np.ndarray, targets: np.ndarray, evenly: bool = False) -> pd.DataFrame:
     """With several labels an image, each label is an answer of its own."""
     calls, truth = metrics.decisions(logits, targets)
     chances = metrics.probabilities(logits, targets.ndim == 2)
+    weights = metrics.even_weights(targets) if evenly else np.ones(targets.shape)
     if targets.ndim == 2:
-        known = targets >= 0
+        known = (targets >= 0) & (weights > 0)
         confidence, right = np.maximum(chances, 1 - chances)[known], (calls == truth)[known]
+        weights = weights[known]
     else:
         confidence, right = chances[calls], truth[calls]
     bins = np.minimum(confidence * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-    groups = pd.DataFrame({"confidence": confidence, "right": right}).groupby(bins)
-    return groups.mean().assign(answers=groups.size())
+    answers = pd.DataFrame({"confidence": confidence, "right": right})
+    totals = pd.Series(weights).groupby(bins)
+    means = answers.mul(weights, axis=0).groupby(bins).sum().div(totals.sum(), axis=0)
+    return means.assign(answers=totals.size(), weight=totals.sum())
 
 
 def errors(best: Outcome) -> pd.DataFrame:
@@ -180,7 +185,7 @@ def by_domain(best: Outcome) -> Table | None:
     domains = task.manifest.rows.domain.to_numpy()[best.entry.scored]
     if len(set(domains)) < 2:
         return None
-    scorer, rows = _scorer(best), []
+    scorer, rows = scorer_of(best), []
     for domain in sorted(set(domains)):
         inside = domains == domain
         rows.append({"domain": domain, "images": inside.sum()})
@@ -211,13 +216,13 @@ def operating_point(best: Outcome, positive: str | None = None) -> Table | None:
     rules = {"the likeliest class": (usual, calls[:, k])}
 
     examples = best.run.selection.validation.examples()
-    logits = best.store.logits(best.run.key, "validation")[examples.scored()]
+    logits = best.logits_of("validation")[examples.scored()]
     seen, seen_truth = _against_the_rest(logits, examples.targets[examples.scored()], k)
     if {0, 1} <= set(seen_truth):
         threshold = best_threshold(seen[seen_truth >= 0], seen_truth[seen_truth >= 0] == 1)
         rules["chosen on validation"] = threshold, evidence > threshold
 
-    scorer = replace(_scorer(best), targets=truth, class_count=2).within(truth >= 0)
+    scorer = replace(scorer_of(best), targets=truth, class_count=2).within(truth >= 0)
     rows = []
     for rule, (threshold, called) in rules.items():
         recalls = scorer.recalls([np.eye(2)[called[truth >= 0].astype(int)]])
@@ -250,7 +255,7 @@ def best_threshold(evidence: np.ndarray, positive: np.ndarray) -> float:
     return float(cuts[np.argmax((cleared - missed).round(12))])
 
 
-def _scorer(best: Outcome) -> Scorer:
+def scorer_of(best: Outcome) -> Scorer:
     units = best.entry.task.manifest.units[best.entry.scored]
     return Scorer.of(best.targets, units, len(_classes(best)))
 
@@ -260,4 +265,6 @@ def _classes(best: Outcome) -> tuple[str, ...]:
 
 
 def _title(best: Outcome) -> str:
+    if best.blend:
+        return f"{best.entry.task.name}, the saved model"
     return f"{best.entry}, seed {best.run.seed}"

@@ -110,7 +110,7 @@ def gated_models(results: TaskResults) -> pd.Series:
 
 @styled
 def learning_curves(results: TaskResults) -> Plot:
-    means = results.means
+    means = results.means[[not any(o.blend for o in own) for own in results.outcomes]]
     figure, cells = _by(results, means, "method", 1.5, columns=4, sharex=True, sharey=True)
     for axis, rows in cells:
         for outcome in results.outcomes[rows.index[0]]:

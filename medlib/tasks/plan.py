@@ -1,12 +1,14 @@
 """Med-VTAB's experiment: fixed rows, and a model for each line of a table."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from medlib.data.manifest import SPLITS, Manifest
 from medlib.data.selection import Listed, Shuffle
-from medlib.spec import Candidates, Selection
+from medlib.spec import Candidates, Run, Selection
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +43,28 @@ class Entry:
     runs: dict[int, Candidates]
     scored: np.ndarray
 
+    @property
+    def first(self) -> Run:
+        return next(iter(self.runs.values()))[0]
+
+    def named(self, method: str) -> "Entry":
+        entry = replace(self, columns=self.columns | {"method": method})
+        return entry.with_runs(lambda run: replace(run, description=f"{entry}, seed {run.seed}"))
+
+    def with_runs(self, change: Callable[[Run], Run]) -> "Entry":
+        return replace(self, runs={s: tuple(map(change, runs)) for s, runs in self.runs.items()})
+
+    def with_recipe(self, **changes: Any) -> "Entry":
+        return self.with_runs(lambda run: replace(run, recipe=replace(run.recipe, **changes)))
+
     def __str__(self) -> str:
         return ", ".join([self.task.name, *(f"{k} {value}" for k, value in self.columns.items())])
 
 
-def thinned(manifest: Manifest, split: str, most: int | None, seed: int) -> np.ndarray:
-    """About `most` rows, in each cell's proportion."""
+def thinned(
+    manifest: Manifest, split: str, most: int | None, seed: int, rare_first: bool = False
+) -> np.ndarray:
+    """About `most` rows, in each cell's proportion, or cutting only the commonest labels."""
     rows = manifest.split_rows[split]
     if most is None or len(rows) <= most:
         return rows
@@ -54,11 +72,17 @@ def thinned(manifest: Manifest, split: str, most: int | None, seed: int) -> np.n
         # A score needs whole volumes, so choose among their first slices.
         firsts = manifest.scored(rows)
         one_each = manifest.with_rows(manifest.rows.loc[firsts].assign(volume=np.uint64(0)))
-        chosen = firsts[thinned(one_each, split, max(2, most * len(firsts) // len(rows)), seed)]
+        volumes = max(2, most * len(firsts) // len(rows))
+        chosen = firsts[thinned(one_each, split, volumes, seed, rare_first)]
         return rows[np.isin(manifest.volumes[rows], manifest.volumes[chosen])]
     counts = manifest.counts[split]
-    ends = np.round(counts.cumsum() * most / counts.sum())
-    quota = np.diff(ends, prepend=0).reshape(counts.shape)
+    ends = counts.cumsum() * most / counts.sum()
+    if rare_first:
+        sizes = counts.sum(axis=1, keepdims=True)
+        caps = np.append(0, np.sort(sizes.ravel()))
+        cap = np.interp(most, np.minimum(sizes, caps).sum(axis=0), caps)
+        ends = np.cumsum(counts * np.minimum(sizes, cap) / sizes.clip(min=1))
+    quota = np.diff(ends.round(), prepend=0).reshape(counts.shape)
     if not manifest.multi_label:
         # A rare class keeps one image.
         quota[np.arange(len(quota)), counts.argmax(axis=1)] += quota.sum(axis=1) == 0

@@ -1,6 +1,6 @@
 """The scores of an adaptation study, with paired intervals."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
@@ -11,7 +11,7 @@ from medlib import metrics
 from medlib.report.intervals import SIZES, Draws, image_weights
 from medlib.report.results import Results, Table, seed_notes, with_interval, with_spread
 from medlib.report.scorer import Scorer
-from medlib.spec import Run
+from medlib.spec import Blend, Run, digest_of
 from medlib.store import Record, Store, best_on_validation
 from medlib.tasks.plan import Entry, Task
 
@@ -21,12 +21,29 @@ PAPER_TASKS, PAPER_CLASSES = 19, 940
 
 @dataclass(frozen=True)
 class Outcome:
-    """An entry's run for one seed, at the learning rate that validation chose."""
+    """An entry's run for one seed, at the learning rate that validation chose.
+
+    Only the outcome of a race has a `blend`, of the finalists that are its `members`.
+    """
 
     entry: Entry
     run: Run
     record: Record
     store: Store
+    blend: Blend | None = None
+    members: Sequence["Outcome"] = ()
+
+    @property
+    def runs(self) -> list[Run]:
+        return [member.run for member in self.members or [self]]
+
+    @property
+    def key(self) -> str:
+        return digest_of([run.key for run in self.runs]) if self.blend else self.run.key
+
+    @property
+    def assumes_even_classes(self) -> bool:
+        return bool(self.blend) and self.entry.task.metric != "accuracy"
 
     @property
     def targets(self) -> np.ndarray:
@@ -35,7 +52,11 @@ class Outcome:
     @property
     def logits(self) -> np.ndarray:
         tested = self.run.selection.test.indices()
-        return self.store.logits(self.run.key)[tested.searchsorted(self.entry.scored)]
+        return self.logits_of("test")[tested.searchsorted(self.entry.scored)]
+
+    def logits_of(self, split: str) -> np.ndarray:
+        logits = [self.store.logits(run.key, split) for run in self.runs]
+        return self.blend.of(logits) if self.blend else logits[0]
 
 
 @dataclass(frozen=True, repr=False)
@@ -125,17 +146,24 @@ class TaskResults(Results):
 
 
 def metric_names(means: pd.DataFrame) -> str:
-    return " or ".join(means.metric.unique()).replace("_", " ").replace("auroc", "AUROC")
+    return " or ".join(map(metric_name, means.metric.unique()))
 
 
-def summarise(
-    title: str,
-    entries: Sequence[Entry],
-    store: Store,
-    records: dict[str, Record],
-    runs: pd.DataFrame,
+def metric_name(metric: str) -> str:
+    return metric.replace("_", " ").replace("auroc", "AUROC")
+
+
+def outcomes_of(entry: Entry, store: Store, records: dict[str, Record]) -> list[Outcome | None]:
+    """By seed. None stands for one with no finished run."""
+    runs = (best_on_validation(runs, records) for runs in entry.runs.values())
+    return [Outcome(entry, run, records[run.key], store) if run else None for run in runs]
+
+
+def tabulate(
+    title: str, by_entry: Mapping[Entry, Sequence[Outcome | None]], runs: pd.DataFrame
 ) -> TaskResults:
     """A seed with no finished run has a blank score, and so has its entry."""
+    entries = list(by_entry)
 
     @lru_cache(maxsize=1)
     def weights_of(task: Task) -> tuple[np.ndarray, np.ndarray]:
@@ -143,12 +171,8 @@ def summarise(
         return rows, image_weights(task.manifest.units[rows])
 
     scores, means, recalls, outcomes, draws = [], [], [], [], []
-    for entry in entries:
+    for entry, found in by_entry.items():
         task, named = entry.task, {"task": entry.task.name, **entry.columns}
-        runs_by_seed = (best_on_validation(runs, records) for runs in entry.runs.values())
-        found = [
-            Outcome(entry, run, records[run.key], store) if run else None for run in runs_by_seed
-        ]
         logits = [outcome.logits if outcome else None for outcome in found]
         rows, weights = weights_of(task)
         test = Scorer(
@@ -233,7 +257,7 @@ def _facts(outcome: Outcome) -> dict:
         record.seconds,
         sizes["peak_bytes"] / 1e6,
         outcome.run.recipe.learning_rate,
-        outcome.run.key,
+        outcome.key,
     )
     return dict(zip(FACTS, values, strict=True))
 

@@ -30,7 +30,7 @@ from medlib.spec import (
 )
 from medlib.store import Record
 from medlib.tasks.plan import Entry, Task
-from medlib.tasks.results import TaskResults, summarise
+from medlib.tasks.results import TaskResults, outcomes_of, tabulate
 
 PAPER_BACKBONE = "dinov2"
 TASK_RECIPE = Recipe(
@@ -149,8 +149,12 @@ class TaskStudy(Study):
     def entries(self) -> list[Entry]:
         return [entry for task in self.tasks for entry in self.entries_of(task)]
 
-    @cached_property
+    @property
     def runs(self) -> dict[str, Run]:
+        return self._runs
+
+    @cached_property
+    def _runs(self) -> dict[str, Run]:
         runs = [run for entry in self.entries for rates in entry.runs.values() for run in rates]
         first = {run.key: run for run in reversed(runs)}
         return {run.key: first[run.key] for run in runs}
@@ -191,7 +195,8 @@ class TaskStudy(Study):
         return manifest.rows.position.isin(np.hstack([one.examples().positions for one in splits]))
 
     def score(self, records: dict[str, Record], runs: pd.DataFrame) -> TaskResults:
-        return summarise(self.title, self.entries, self.store, records, runs)
+        found = {entry: outcomes_of(entry, self.store, records) for entry in self.entries}
+        return tabulate(self.title, found, runs)
 
     def design_settings(self) -> object:
         return CACHED_COPIES, settings(Augmentation())
@@ -207,6 +212,9 @@ class TaskStudy(Study):
             else self.metric
         ):
             return named
+        return self.usual_metric(manifest)
+
+    def usual_metric(self, manifest: Manifest) -> str:
         if manifest.multi_label or manifest.modality == "X-ray":
             return "auroc"
         return "balanced_accuracy" if self.class_weights else "accuracy"

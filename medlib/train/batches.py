@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from medlib.errors import RunError
 from medlib.spec import Augmentation, Examples, Job, Preprocessing, Recipe
-from medlib.train.processor import has_room
+from medlib.train.processor import HELD_BYTES_ON_CPU, has_room
 
 # Larger batches predict no faster and only take memory.
 PREDICTION_PIXELS = {"cpu": 256 * 32 * 32, "cuda": 2048 * 32 * 32}
@@ -40,7 +40,10 @@ class Images:
     def batch(self, rows: Tensor, draws: Tensor | None = None) -> Tensor:
         """Given random `draws`, the batch is for training, and is augmented as the recipe says."""
         positions, recipe = self.positions[rows.to(self.positions.device)], self.recipe
-        pixels = self.pixels.index_select(0, positions).to(self.device)
+        # A map keeps every page that it has read, so a large file gets a new one each time.
+        is_large = self.pixels.is_cpu and self.pixels.nbytes > HELD_BYTES_ON_CPU
+        source = _mapped(self.examples.pixels) if is_large else self.pixels
+        pixels = source.index_select(0, positions).to(self.device)
         if draws is not None and recipe.shift_fraction:
             pixels = shift(pixels, recipe.shift_fraction, draws[:, SHIFT])
         images = prepare(pixels, recipe.preprocessing)
@@ -102,7 +105,12 @@ def augment(images: Tensor, augmentation: Augmentation, draws: Tensor) -> Tensor
     torchvision would transform the whole batch alike.
     """
     turn, zoom, mirror = (2 * draws.to(images) - 1).T
-    angle, scale = (turn * augmentation.degrees).deg2rad(), 1 + zoom * augmentation.zoom
+    degrees = turn * augmentation.degrees
+    if augmentation.quarter_turns:
+        # One draw decides both: its whole part the side, and its fraction the tilt.
+        quarters = 2 * (turn + 1)
+        degrees = 90 * quarters.floor() + (2 * quarters.frac() - 1) * augmentation.degrees
+    angle, scale = degrees.deg2rad(), 1 + zoom * augmentation.zoom
     cos, sin, zero = angle.cos() / scale, angle.sin() / scale, torch.zeros_like(angle)
     across = 1 - 2 * (mirror > 0) * augmentation.flip
     matrices = torch.stack([across * cos, -sin, zero, across * sin, cos, zero], 1).view(-1, 2, 3)

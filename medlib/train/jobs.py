@@ -5,13 +5,19 @@ from typing import Any
 
 import torch
 
+from medlib.models.convert import convert
 from medlib.train.batches import preview
 from medlib.train.loop import export, train
 from medlib.train.pace import measure_pace
 from medlib.train.processor import at_full_speed
 from medlib.train.turns import Work, isolated
 
-AT_ONCE: dict[str, Callable] = {"export": export, "preview": preview, "pace": measure_pace}
+AT_ONCE: dict[str, Callable] = {
+    "convert": convert,
+    "export": export,
+    "preview": preview,
+    "pace": measure_pace,
+}
 
 
 def start(device: torch.device, task: str, arguments: tuple) -> Work[Any]:

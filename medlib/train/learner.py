@@ -30,7 +30,7 @@ class Learner:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job, self.recipe, self.device = job, job.recipe, device
         side = self.recipe.preprocessing.input_size
-        if has_own_code := job.model.network or self.recipe.loss or self.recipe.augment:
+        if job.has_own_code:
             random.seed(job.seed)
             np.random.seed(job.seed)
         self.model = build(job.model, len(job.classes), side, job.seed, device)
@@ -40,11 +40,8 @@ class Learner:
         if compile_pays(job, device):
             self.model.compile_blocks()
         self.trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
-        undecayed = self.model.undecayed()
-        decayed = [weight for weight in self.trainable if not any(weight is u for u in undecayed)]
-        groups: list[dict] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0}]
         self.optimizer = torch.optim.AdamW(
-            [group for group in groups if group["params"]],
+            self._groups(),
             weight_decay=self.recipe.weight_decay,
             fused=True,
             capturable=device.type == "cuda",
@@ -56,10 +53,8 @@ class Learner:
         self.loss_sum = torch.zeros((), device=device)
         self.piece_size, self.peak_bytes = sys.maxsize, 0
         # A graph repeats kernels and no Python, and a user's code may depend on either.
-        self.replayer, self.may_replay = (
-            graphs.Replayer(device),
-            not (job.plain or has_own_code),
-        )
+        self.may_replay = not (job.plain or job.has_own_code)
+        self.replayer = graphs.Replayer(device)
 
     def inputs(self, examples: Examples, training: bool = False) -> Images:
         if not (copies := self.recipe.cached_copies):
@@ -70,7 +65,7 @@ class Learner:
 
     def batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Each step's rows, random draws and learning rate, all sent to the device at once."""
-        recipe, rows = self.recipe, self.objective.draw_epoch(self.generator)
+        recipe, rows = self.recipe, self.objective.draw_epoch(epoch, self.generator)
         augmented = recipe.augmentation or recipe.shift_fraction
         draws = draw(len(rows), self.generator if augmented else torch.Generator())
         steps = recipe.steps(len(rows))
@@ -120,13 +115,26 @@ class Learner:
             raise Diverged(DIVERGENCE.format("its outputs are not finite"))
         return logits if volumes is None else metrics.by_volume(logits, volumes)
 
+    def _groups(self) -> list[dict]:
+        """The optimiser's. `speed` multiplies the learning rate."""
+        recipe, undecayed = self.recipe, self.model.undecayed()
+        speed = max((recipe.head_rate or 0) / recipe.learning_rate, 1)
+        head = list(self.model.new_head().parameters()) if speed > 1 else []
+        apart = {id(weight) for weight in undecayed + head}
+        groups: list[dict] = [
+            {"params": [weight for weight in self.trainable if id(weight) not in apart]},
+            {"params": undecayed, "weight_decay": 0},
+            {"params": head, "speed": speed},
+        ]
+        return [{"speed": 1} | group for group in groups if group["params"]]
+
     def _step(self, images: Images, rows: Tensor, draws: Tensor, rate: Tensor) -> None:
         """It reads nothing back from the device, so that it can be recorded as a CUDA graph."""
         shares = self.objective.shares(rows)
         while (losses := self._backpropagate(images, rows, draws, shares)) is None:
             self._halve_pieces(min(len(rows), self.piece_size))
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate if group["speed"] == 1 else rate * group["speed"]
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.objective.observe(rows, losses)

@@ -15,8 +15,8 @@ import medlib
 from medlib import metrics
 from medlib.files import sealing
 from medlib.models.networks import build
-from medlib.models.saved import SavedModel, write_model, write_tensors
-from medlib.spec import NUMERICS_VERSION, Job
+from medlib.models.saved import SavedModel, blended, write_model, write_tensors
+from medlib.spec import NUMERICS_VERSION, Blend, Job
 from medlib.store import Record, Store
 from medlib.train.checkpoint import Checkpoint
 from medlib.train.learner import Learner
@@ -49,11 +49,13 @@ def _fit(learner: Learner, start: float) -> Work[tuple[dict[str, np.ndarray], Re
 
     for epoch in range(len(so_far.history), job.recipe.epochs):
         loss = yield from learner.train_epoch(training, epoch)
-        logits = yield from learner.predict(validation)
-        answers = (logits + offsets)[scored], job.validation.targets[scored]
-        score = metrics.score(job.recipe.validation_metric, *answers)
+        logits = score = None
+        if not job.recipe.keeps_last or epoch + 1 == job.recipe.epochs:
+            logits = yield from learner.predict(validation)
+            answers = (logits + offsets)[scored], job.validation.targets[scored]
+            score = metrics.score(job.recipe.validation_metric, *answers)
         earlier = (past["validation_score"] or 0 for past in so_far.history)
-        if score is None or score > max(earlier, default=-1):
+        if score is None or job.recipe.keeps_last or score > max(earlier, default=-1):
             so_far.kept_epoch, kept_logits = epoch + 1, logits
             so_far.kept_state = {name: value.clone() for name, value in learned.items()}
         so_far.history.append({"loss": loss, "validation_score": score})
@@ -76,8 +78,13 @@ def _fit(learner: Learner, start: float) -> Work[tuple[dict[str, np.ndarray], Re
     )
 
 
-def restore(device: torch.device, job: Job) -> SavedModel:
-    """A finished run's model, from its backbones and the weights that the store kept."""
+def restore(device: torch.device, blend: Blend | None, *jobs: Job) -> SavedModel:
+    """Finished runs as one model, from their backbones and the weights that the store kept."""
+    members = [_restore(device, job) for job in jobs]
+    return blended(members, blend) if blend else members[0]
+
+
+def _restore(device: torch.device, job: Job) -> SavedModel:
     assert job.store
     spec, preprocessing = job.model, job.recipe.preprocessing
     # A specialist is shown only the view that it knows.
@@ -90,8 +97,8 @@ def restore(device: torch.device, job: Job) -> SavedModel:
     return SavedModel(model.eval(), *facts, spec.method, dict(spec.options), names)
 
 
-def export(device: torch.device, job: Job, folder: Path) -> None:
-    write_model(restore(device, job), folder)
+def export(device: torch.device, folder: Path, blend: Blend | None, *jobs: Job) -> None:
+    write_model(restore(device, blend, *jobs), folder)
 
 
 def _provenance(device: torch.device, product_type: torch.dtype) -> dict[str, str]:

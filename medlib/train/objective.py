@@ -30,6 +30,14 @@ class Objective(nn.Module):
         self.domain_offsets = np.zeros((_domain_count(job), class_count), np.float32)
         if self.recipe.correction:
             self.domain_offsets[:] = log_priors(job, self.recipe.correction)
+        offsets, self.order = self.offsets_of(train), None
+        if self.recipe.evened:
+            shares = np.bincount(train.targets, minlength=class_count) ** 0.5
+            # Menon et al.'s logit adjustment takes out what imbalance the draws have left.
+            offsets += np.log(shares.clip(min=1) / shares.sum())
+            count = self.recipe.epochs * (self.recipe.epoch_images or len(train))
+            order = drawn_in_shares(train.targets, shares / shares.sum(), count, job.seed)
+            self.order = torch.tensor(order).chunk(self.recipe.epochs)
         cells = np.zeros(len(train), np.int64)
         if self.recipe.reads_domains:
             cells = np.unique(train.domains * class_count + train.targets, return_inverse=True)[1]
@@ -40,7 +48,7 @@ class Objective(nn.Module):
         fixed = {
             "targets": torch.tensor(train.targets, dtype=torch.long),
             "cells": torch.tensor(cells),
-            "offsets": torch.tensor(self.offsets_of(train)),
+            "offsets": torch.tensor(offsets),
             "class_weights": torch.tensor(weights, dtype=torch.float32),
         }
         for name, values in fixed.items():
@@ -51,8 +59,10 @@ class Objective(nn.Module):
         """What the correction adds to these images' logits."""
         return self.domain_offsets[examples.domains]
 
-    def draw_epoch(self, generator: torch.Generator) -> Tensor:
+    def draw_epoch(self, epoch: int, generator: torch.Generator) -> Tensor:
         """Training rows, in the order of one epoch."""
+        if self.order:
+            return self.order[epoch]
         images = len(self.targets)
         count = self.recipe.epoch_images or images
         if self.recipe.balanced_cells:
@@ -72,9 +82,9 @@ class Objective(nn.Module):
                 pos_weight=self.class_weights,
                 reduction="none",
             ).mean(dim=1)
-        if not (correction := self.recipe.correction):
-            return functional.cross_entropy(logits, targets, reduction="none")
         errors = functional.cross_entropy(logits + self.offsets[rows], targets, reduction="none")
+        if not (correction := self.recipe.correction):
+            return errors
         return errors + correction.anchor * logits.var(dim=1, correction=0)
 
     def shares(self, rows: Tensor) -> Tensor:
@@ -105,6 +115,17 @@ class Objective(nn.Module):
         numbers = torch.arange(len(self.cell_log_weights), device=rows.device)
         members = self.cells[rows, None] == numbers
         return members / members.sum(dim=0).clamp(min=1)
+
+
+def drawn_in_shares(targets: np.ndarray, shares: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """`count` rows. No image comes again before all of its class have come."""
+    random = np.random.default_rng(seed)
+    classes, rows = random.choice(len(shares), count, p=shares), np.empty(count, np.int64)
+    for label in np.unique(classes):
+        places, members = np.flatnonzero(classes == label), np.flatnonzero(targets == label)
+        rounds = np.tile(members, (math.ceil(len(places) / len(members)), 1))
+        rows[places] = random.permuted(rounds, axis=1).ravel()[: len(places)]
+    return rows
 
 
 def log_priors(job: Job, correction: Correction) -> np.ndarray:

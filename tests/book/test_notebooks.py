@@ -184,7 +184,7 @@ def test_adaptation_notebooks(run, miniature_task, tiny_vits, tmp_path, name, dr
     if name == "your_task":
         chosen = pd.read_csv(tmp_path / "out/means.csv")
         chosen = chosen[[f"Validation chose {name}." in text for name in chosen.method]]
-        assert f"Its test accuracy (%) is {100 * chosen.score.item():.1f}" in text
+        assert f"Its test balanced accuracy (%) is {100 * chosen.score.item():.1f}" in text
     assert {path.stem for path in tmp_path.glob("out/*.tex")} >= set(tables.split())
 
 
@@ -211,6 +211,22 @@ def test_beyond_notebooks(run, miniature_task, table, tmp_path, name, parameters
     assert status == 0, text
     check_values(tmp_path / "out")
     assert len(pd.read_csv(tmp_path / f"out/{made}.csv"))
+
+
+def test_the_searchs_page_leads_with_the_saved_models_score(run, miniature_task, table, tmp_path):
+    status, text, _ = run("your_task", **miniature_task, data=table)
+    saved = pd.read_csv(tmp_path / "out/means.csv").iloc[0]
+    order = (
+        f"is {100 * saved.score:.1f} (",
+        "recall (%) of each",
+        "dropped after heat 1",
+        "[figure]",
+    )
+
+    assert status == 0, text
+    check_values(tmp_path / "out")
+    assert sorted(order, key=text.index) == list(order)
+    assert {"moe", "gmoe"} < set(pd.read_csv(tmp_path / "out/race.csv").candidate)
 
 
 def test_other_files_still_go_to_papermills_own_handler(tmp_path, monkeypatch):

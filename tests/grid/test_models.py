@@ -82,7 +82,7 @@ def test_new_models_leave_the_papers_runs_as_they_are(make_study):
 def test_balanced_cells_are_drawn_equally_often(held_out_job):
     job = held_out_job(balanced_cells=True, epoch_images=20_000)
     job = replace(job, train=job.train.take(np.argsort(job.train.targets)[7:]))
-    drawn = Objective(job).draw_epoch(torch.Generator().manual_seed(0)).numpy()
+    drawn = Objective(job).draw_epoch(0, torch.Generator().manual_seed(0)).numpy()
     cells = pd.Series(2 * job.train.targets + job.train.domains)
 
     assert cells.value_counts().min() == 2
@@ -137,12 +137,11 @@ def test_every_cut_of_the_grid_reads_one_cache_of_features(miniature_task, table
 def judged(miniature, tmp_path, monkeypatch):
     """`your_grid` on invented predictions, right as often as `skill[pooled, split]` says."""
 
-    def export(runs, *_):
-        for folder in runs:
-            folder.mkdir(parents=True)
-            (folder / "config.json").touch()
+    def export(folder, *_):
+        folder.mkdir(parents=True)
+        (folder / "config.json").touch()
 
-    monkeypatch.setattr("medlib.studies.yours.export_models", export)
+    monkeypatch.setattr("medlib.studies.yours.export_model", export)
     data = write_table(tmp_path / "many", grid_rows(train=80, test=40, domains=["a/1", "b"]))
 
     def run(skill, **changes):
@@ -158,7 +157,8 @@ def judged(miniature, tmp_path, monkeypatch):
             study.store.save(key, logits, Record([{"validation_score": 1}], 1, 1, {}, provenance))
         results = study.run()
         folders = {str(c.parent.relative_to(study.out)) for c in study.out.rglob("config.json")}
-        return str(answer.answer(results, study.recommendation)), folders
+        said = (say(results, study.recommendation) for say in (answer.answer, answer.weakest_cells))
+        return "\n".join(map(str, said)), folders
 
     return run
 
@@ -192,6 +192,25 @@ def test_the_answer_scores_a_corrected_model_too(judged):
     text, _ = judged(defaultdict(lambda: 0.8), models=[POOLED, CORRECTED])
 
     assert f"no clear difference on test: the {CORRECTED} model leads pooling by 0.0" in text
+
+
+def test_the_answer_gives_the_saved_models_own_score(judged):
+    skill = {(pooled, split): 0.5 + 0.3 * pooled for pooled in (0, 1) for split in SPLITS}
+    text, _ = judged(skill)
+
+    assert "test balanced accuracy (%) of 80.0 (" in text and "run your_task" in text
+    assert "domain alone" not in text and "Left out" not in text
+
+
+def test_a_telling_domain_is_warned_of_and_a_thin_cell_gets_no_advice(judged, tmp_path):
+    sizes = dict.fromkeys([("cyst", "axial"), ("mass", "coronal")], (8, 4))
+    data = write_table(tmp_path / "skewed", grid_rows(train=72, test=36, sizes=sizes))
+    text, _ = judged(defaultdict(lambda: 0.8), data=data)
+    advised = [line.split()[:2] for line in text.splitlines() if "thinning" not in line]
+
+    assert "the domain alone, with no image, scores 60.0 (" in text  # (0.9 + 0.9 + 0) / 3
+    assert "under 20 test images: 2 cells" in text
+    assert ["cyst", "coronal"] in advised and ["cyst", "axial"] not in advised
 
 
 def test_too_few_patients_are_not_worded_as_a_tie(judged, tmp_path):

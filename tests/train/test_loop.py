@@ -33,7 +33,7 @@ def test_predicts_as_the_plain_loop_does(make_grid_job, make_backbone, seed):
     backbone = make_backbone("vit_tiny_patch16_224", depth=1, embed_dim=24, img_size=32)
     job = make_grid_job(epochs=7, batch_size=12, backbone=backbone, seeds=[seed])
     logits, record = train(job)
-    expected, _ = plain_loop.train(job)
+    expected = plain_loop.train(job).predicted
 
     assert record.history[-1]["loss"] < record.history[0]["loss"]
     assert len(set(expected)) > 1

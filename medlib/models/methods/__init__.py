@@ -54,12 +54,13 @@ METHODS = {
     "lora": Method("lora:LoRA", (1e-3, 3e-3), {"rank": 8}, in_place=True),
 }
 
-# `stock` is the multi-domain paper's model, and `own` the user's network.
-STOCK, OWN = "stock", "own"
+# The multi-domain paper's model, the user's network, and the search's head on frozen features.
+STOCK, OWN, DEPTHS = "stock", "own", "depths"
 # Every kind of model that can be built. One with no rates takes its study's.
 BUILT = METHODS | {
     STOCK: Method(".stock:with_new_head", ()),
     OWN: Method(".own:OwnNetwork", (1e-3, 3e-4)),
+    DEPTHS: Method("heads:Depths", (1e-3, 3e-4), {"quarters": 4}, cached="depths", in_place=True),
     "cnn": Method("cnn:Tuned", (1e-3, 3e-4), in_place=True),
     "cnn-linear": Method("cnn:Frozen", (1e-2, 1e-3), cached="pooled", in_place=True),
 }

@@ -9,6 +9,16 @@ from medlib.models.networks import Networks
 from medlib.models.tower import Normalise
 
 
+class GroupedConv(nn.Conv2d):
+    """In float32 on a CPU, where bfloat16 has no fast kernel for its gradients."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if not maps.is_cpu:
+            return super().forward(maps)
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(maps.float()).to(maps.dtype)
+
+
 class Convolutional(Pretrained):
     """From images to pooled features (batch, width)."""
 
@@ -16,6 +26,9 @@ class Convolutional(Pretrained):
         super().__init__()
         self.network, config = networks.stock(index)
         self.network.to(memory_format=torch.channels_last)
+        for module in self.network.modules():
+            if type(module) is nn.Conv2d and module.groups > 1:
+                module.__class__ = GroupedConv
         self.config = config | {"num_classes": 0}
         self.normalise = Normalise(config)
         if config["architecture"] != ALEXNET:

@@ -10,10 +10,11 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 from medlib.errors import InputError, RunError, notify
+from medlib.spec import Job
 
 WORKER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -52,8 +53,10 @@ class Worker(contextlib.AbstractContextManager):
             if self.closed:
                 raise RunError("interrupted")
             if self._process is None or self._process.ending:
-                self._process = _Process(self.device)
+                self._process = _Warm.take(self.device) or _Process(self.device)
             process = self._process
+        # It may import a user's module, which could be edited before the next use.
+        process.is_reusable &= not any(isinstance(a, Job) and a.has_own_code for a in arguments)
         answers = process.send(task, arguments)
         while (answer := answers.get())[0] == "progress":
             advance(answer[1])
@@ -68,11 +71,46 @@ class Worker(contextlib.AbstractContextManager):
         """Make `ask` fail now and from now on."""
         with self._guard:
             self.closed = True
-            if self._process:
+            if self._process and not _Warm.keep(self._process):
                 self._process.stop()
+            self._process = None
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class _Warm:
+    """Idle CPU processes, which have imported torch already."""
+
+    idle: ClassVar[list["_Process"]] = []
+    holders = 0
+    guard = threading.Lock()
+
+    @classmethod
+    def keep(cls, process: "_Process") -> bool:
+        is_idle = process.is_reusable and not (process.askers or process.ending)
+        if is_kept := bool(cls.holders and is_idle):
+            cls.idle.append(process)
+        return is_kept
+
+    @classmethod
+    def take(cls, device: str) -> "_Process | None":
+        with cls.guard:
+            cls.idle[:] = [process for process in cls.idle if not process.ending]
+            return cls.idle.pop() if cls.idle and device == "cpu" else None
+
+
+@contextlib.contextmanager
+def kept_warm(ahead: int = 0) -> Iterator[None]:
+    """Meanwhile a closed worker leaves its process to the next. So many start `ahead` of need."""
+    _Warm.holders += 1
+    try:
+        _Warm.idle += [_Process("cpu") for _ in range(ahead - len(_Warm.idle))]
+        yield
+    finally:
+        _Warm.holders -= 1
+        while not _Warm.holders and (process := _Warm.take("cpu")):
+            process.stop()
 
 
 def cpu_worker(devices: list[str]) -> Worker:
@@ -96,7 +134,7 @@ class _Process:
             stderr=self.log,
             env=os.environ | WORKER_ENVIRONMENT,
         )
-        self.ending = ""
+        self.ending, self.is_reusable = "", device == "cpu"
         self.askers: dict[int, queue.SimpleQueue] = {}
         self.numbers, self.guard = itertools.count(), threading.Lock()
         self.reader = threading.Thread(target=self.deliver, daemon=True)

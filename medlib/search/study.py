@@ -1,0 +1,167 @@
+"""A study of one task that may race its models, in place of training each of them in full."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Annotated, Any
+
+import pandas as pd
+from pydantic import Field
+
+from medlib.data.manifest import Manifest
+from medlib.errors import InputError, listing, plural
+from medlib.experiment.parameters import Name, Number, Values
+from medlib.models.methods import METHODS
+from medlib.search import results
+from medlib.search.budget import SCALES
+from medlib.search.field import OpenField, table_race
+from medlib.search.race import Race
+from medlib.spec import Preprocessing, Run
+from medlib.store import Record
+from medlib.sweep.devices import has_gpu
+from medlib.sweep.estimate import estimate_seconds
+from medlib.sweep.local import Tally, missing_runs
+from medlib.sweep.progress import Progress
+from medlib.tasks.plan import Entry
+from medlib.tasks.results import TaskResults
+from medlib.tasks.study import TASK_PRESETS, TaskStudy
+
+ALL = "all"
+# The most times that a finalist passes over its images, whatever the budget.
+MOST_EPOCHS = 20
+
+
+class SearchStudy(TaskStudy):
+    """With no `methods` and no `network` it searches, and only then has it a `budget`."""
+
+    presets = TASK_PRESETS.changed(every={"methods": list(METHODS)})
+    takes_several_tasks = False
+
+    race: bool = False
+    budget: Annotated[Number, Field(ge=0, le=1e9)] = 0
+    frozen_backbone: Name = "dinov2-small"
+    _is_whole_table: bool = False
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**given)
+        self._is_whole_table = given.get("methods") in (ALL, [ALL])
+
+    @classmethod
+    def complete(cls, given: Values) -> Values:
+        named = given.get("methods")
+        is_table = named in (ALL, [ALL])
+        if is_search := not (named is not None or given.get("network") or _is_off(given, "race")):
+            given = {"preset": "laptop"} | given
+        elif given.get("budget"):
+            raise InputError("budget is for the search. With methods, set epochs or a preset.")
+        values = cls.defaults(given)
+        # Below the paper's scale, a second ViT is downloaded only when it is asked for.
+        if not given.get("medical_backbone") and (is_search or given.get("preset") != "paper"):
+            values["methods"] = [m for m in values["methods"] if METHODS[m].second != "medical"]
+        if is_table:
+            return values | given | {"methods": values["methods"]}
+        values |= {"max_validation_images": None, "max_test_images": None}
+        if is_search:
+            scales = SCALES["gpu" if _trains_on_gpu(given) else "cpu"]
+            values |= scales.get(str(given["preset"]), scales["quick"])
+            values |= {"race": True, "seeds": values["seeds"][:1], "epochs": MOST_EPOCHS}
+            values["max_train_images"] = None
+            values["frozen_backbone"] = given.get("backbone", values["frozen_backbone"])
+        return values | given
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """A search spends none of its few pixels on padding."""
+        usual = super().preprocessing
+        return replace(usual, fit="stretch") if self.budget else usual
+
+    def usual_metric(self, manifest: Manifest) -> str:
+        if self._is_whole_table or manifest.multi_label:
+            return super().usual_metric(manifest)
+        return "balanced_accuracy"
+
+    @cached_property
+    def course(self) -> Race:
+        [task] = self.tasks
+        return OpenField(self, task).race() if self.budget else table_race(self, task)
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return [one.entry for one in self.course.candidates] if self.race else super().entries
+
+    @property
+    def runs(self) -> dict[str, Run]:
+        """Of a race, as far as the store has decided it, and from there on with its favourites."""
+        if not self.race:
+            return super().runs
+        return {run.key: run for runs in self.course.rounds() for run in runs}
+
+    @property
+    def title(self) -> str:
+        if not self.budget:
+            return super().title
+        return f"{self.tasks[0].name}, {self.preset} preset: a search at {self.image_size} px"
+
+    def plan_notes(self) -> list[str]:
+        if not self.race:
+            return super().plan_notes()
+        course, [task] = self.course, self.tasks
+        names = listing([one.name for one in course.candidates], 60, "; ")
+        rows = course.candidates[0].entry.first.selection
+        pool = len(task.manifest.split_rows["train"]) if self.budget else len(rows.train)
+        budget = f", within a budget of {self.budget:,g} TFLOP" if self.budget else ""
+        return [
+            f"{plural(len(course.candidates), 'candidate')}{budget}: {names}.",
+            *course.notes,
+            f"They draw on {pool:,} training images, and are scored by {task.metric} on "
+            f"{len(rows.validation):,} validation and {len(rows.test):,} test images.",
+        ]
+
+    def estimate(self, missing: list[Run]) -> float:
+        """Round by round. Timing every method would cost as much as its heat."""
+        if not self.race:
+            return super().estimate(missing)
+        left, seconds = {run.key for run in missing}, 0.0
+        for runs in self.course.rounds():
+            stand_ins = [self._stand_in(run) for run in runs if run.key in left]
+            left -= {run.key for run in runs}
+            seconds += estimate_seconds(stand_ins, self.store, self.devices)
+        return seconds
+
+    def sweep(self) -> Tally:
+        if not self.race:
+            return super().sweep()
+        tally, course = Tally(), self.course
+        if not (planned := missing_runs(self.runs.values(), self.store)):
+            return tally
+        with Progress(planned) as progress:
+            for stage in range(len(course.survivors) + 1):
+                rounds = course.rounds()[stage:]
+                progress.expect(missing_runs([r for runs in rounds for r in runs], self.store))
+                tally |= self.train_missing(rounds[0], progress)
+        return tally
+
+    def score(self, records: dict[str, Record], runs: pd.DataFrame) -> TaskResults:
+        if not self.race:
+            return super().score(records, runs)
+        return results.summarise(self.title, self.course, records, runs)
+
+    def _stand_in(self, run: Run) -> Run:
+        """In a search, the same training with its lane's favourite."""
+        kind = run.model.backbones[0], bool(run.recipe.cached_copies)
+        firsts = (entry.first for entry in self.entries)
+        like = next(
+            r for r in firsts if (r.model.backbones[0], bool(r.recipe.cached_copies)) == kind
+        )
+        return replace(run, model=like.model) if self.budget else run
+
+
+def _is_off(given: Values, name: str) -> bool:
+    return str(given.get(name)).lower() == "false"
+
+
+def _trains_on_gpu(given: dict[str, Any]) -> bool:
+    """A cluster's nodes cannot be seen from here, so its options have to say."""
+    device = str(given.get("device", "auto"))
+    if given.get("slurm") and not _is_off(given, "slurm") and device == "auto":
+        return "gpu" in str(given["slurm"])
+    return device.startswith("cuda") or (device == "auto" and has_gpu())
