@@ -32,7 +32,7 @@ OTHERS = {
     **{name: f"medmnist/{name}.npz" for name in ("breastmnist", "retinamnist")},
 }
 RACED = "malaria", "aptos", "brain_tumor"
-TABLE = {"preset": "laptop", "seeds": [42], "image_size": 64, "max_validation_images": 240}
+TABLE = {"preset": "laptop", "seeds": [42], "image_size": 64, "epochs": 6}
 
 
 def page(scratch: Path, **parameters: object) -> str:

@@ -30,10 +30,12 @@ class Heat(NamedTuple):
     survivors: int
 
 
-SEARCH_HEATS = Heat(1 / 8, 0.15, 240, 2), Heat(1 / 3, 0.2, 480, 1)
+SEARCH_HEATS = Heat(1 / 8, 0.13, 240, 2), Heat(1 / 3, 0.17, 480, 1)
 TABLE_HEATS = Heat(1 / 16, 0, 240, 6), Heat(1 / 4, 0, 480, 2)
 # A shorter heat says nothing, and none is held that would leave a finalist fewer steps.
 SHORTEST_HEAT_STEPS, SHORTEST_FINAL_STEPS = 12, 300
+# Tuning every weight starts slower than the other methods, and tends to end higher.
+FAVOURITES_ALLOWANCE = 0.9
 # The most of a budget that frozen features may take, and the fewest images worth a head.
 FROZEN_SHARE, FEWEST_FROZEN_IMAGES = 0.25, 600
 HEAD_STEPS, HEAD_BATCH, HEAD_QUARTERS = 500, 64, (4, 2, 1)
@@ -100,11 +102,16 @@ class OpenField:
             return {
                 "cnn": self._entries(replace(study.variant("full", [study.backbone]), method="cnn"))
             }
-        cnn = Variant("cnn", study.families.vits.side_spec())
-        return {
-            "vit": [entry for v in study.built_in(study.methods) for entry in self._entries(v)],
-            "cnn": self._entries(cnn),
-        }
+        lanes = {"vit": [], "cnn": self._entries(Variant("cnn", study.families.vits.side_spec()))}
+        for method in study.methods:
+            # Dropping paths only slows a training as short as these.
+            options = {"drop_path": 0.0} if method == "full" else {}
+            variant = study.variant(
+                method, [study.backbone], options | study.method_options.get(method, {})
+            )
+            # As a ViT's finalist, a side network would leave the blend with the same CNN twice.
+            lanes["cnn" if BUILT[method].second == "side" else "vit"] += self._entries(variant)
+        return lanes
 
     @cached_property
     def scored_images(self) -> int:
@@ -208,7 +215,7 @@ class OpenField:
         )
         images = min(work / price.trained, self._most_images)
         final = entry.with_runs(lambda run: priced(trained(run, images, CHECKPOINTS)))
-        return Candidate(lane, final, heats)
+        return Candidate(lane, final, heats, FAVOURITES_ALLOWANCE if _is_favourite(entry) else 1)
 
     def _reached(self, images: int, seed: int) -> Listed:
         """So many training images, rare classes first."""

@@ -10,7 +10,7 @@ from medlib.spec import Run
 from medlib.tasks.plan import Task
 
 # A finalist that has seen its images this often is short of images, not of time.
-ENOUGH_PASSES = 15
+ENOUGH_PASSES = 10
 
 
 def outlook(race: Race) -> list[str]:

@@ -4,6 +4,7 @@ Who runs in a round follows from the stored results of the rounds before it, so 
 started again takes the same course.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -19,12 +20,14 @@ from medlib.tasks.plan import Entry
 class Candidate:
     """`entry` is its full training, and `heats` its shorter ones, or None where it has a bye.
 
-    It competes only within its `lane`.
+    In the last heat it competes only within its `lane`. Its loss in a heat is multiplied by
+    `allowance`.
     """
 
     lane: str
     entry: Entry
     heats: tuple[Run | None, ...]
+    allowance: float = 1
 
     @property
     def name(self) -> str:
@@ -40,9 +43,10 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Race:
-    """So many `survivors` of each lane go on from each heat. Favourites are listed first.
+    """So many `survivors` go on from each heat, and from the last so many of each lane.
 
-    `probe` is the first frozen head on a quarter of its images. `notes` say who could not enter.
+    Favourites are listed first. `probe` is the first frozen head on a quarter of its images.
+    `notes` say who could not enter.
     """
 
     candidates: Sequence[Candidate]
@@ -56,10 +60,13 @@ class Race:
         """Who is left in each heat and in the final. Until a heat is run, its favourites lead."""
         fields = [list(self.candidates)]
         for stage, kept in enumerate(self.survivors):
-            losses = {c: self.loss(run) for c in fields[-1] if (run := c.heats[stage])}
-            ranked = sorted(losses, key=losses.__getitem__)
-            lanes = ([c for c in ranked if c.lane == lane] for lane in {c.lane for c in ranked})
-            dropped = {candidate for lane in lanes for candidate in lane[kept:]}
+            losses = {
+                c: self.loss(run) * c.allowance for c in fields[-1] if (run := c.heats[stage])
+            }
+            lanes, is_last = defaultdict(list), stage + 1 == len(self.survivors)
+            for candidate in sorted(losses, key=losses.__getitem__):
+                lanes[candidate.lane if is_last else ""].append(candidate)
+            dropped = {candidate for lane in lanes.values() for candidate in lane[kept:]}
             fields.append([candidate for candidate in fields[-1] if candidate not in dropped])
         return fields
 

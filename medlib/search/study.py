@@ -27,7 +27,7 @@ from medlib.tasks.study import TASK_PRESETS, TaskStudy
 
 ALL = "all"
 # The most times that a finalist passes over its images, whatever the budget.
-MOST_EPOCHS = 20
+MOST_EPOCHS = 12
 
 
 class SearchStudy(TaskStudy):

@@ -195,7 +195,9 @@ def test_a_blend_works_wherever_a_model_does(settings, monkeypatch, tmp_path):
     found = model.predict(
         study.manifests[0].rows.path[best.entry.scored].map(data.study.data[0].parent.joinpath)
     )
-    fitted = medlib.fit(data, **{k: v for k, v in settings.items() if k != "out"}, epochs=4)
+    fitted = medlib.fit(
+        data, **{k: v for k, v in settings.items() if k not in ("data", "out")}, epochs=4
+    )
 
     assert len(best.members) == 3
     np.testing.assert_allclose(
@@ -204,7 +206,7 @@ def test_a_blend_works_wherever_a_model_does(settings, monkeypatch, tmp_path):
     assert (
         fitted.evaluate(data)["balanced_accuracy"] == model.evaluate(data)["balanced_accuracy"] == 1
     )
-    tuned = medlib.fit(data, "linear", **settings | {"backbone": tmp_path / "copy", "epochs": 1})
+    tuned = medlib.fit(method="linear", **settings | {"backbone": tmp_path / "copy", "epochs": 1})
     tuned.save(tmp_path / "copy")
     assert not list(tmp_path.glob("copy/member*"))
 
