@@ -99,7 +99,7 @@ def others(data: Path, scratch: Path, name: str) -> str:
     draws = Draws.stack([scorer_of(best).score("balanced_accuracy", [own]) for own in logits])
     ours, *theirs = (f"{100 * score:.1f}" for score in draws.by_seed[:, 0])
     leads = (with_interval(*draws.lead(0, rival)) for rival in (1, 2))
-    members = " + ".join(member.entry.columns["method"] for member in best.members)
+    members = " + ".join(member.entry.method for member in best.members)
     return " | ".join([ours, f"{seconds:.0f} s", *theirs, *leads, members])
 
 

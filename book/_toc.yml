@@ -32,6 +32,7 @@ parts:
       - file: manual/audit
       - file: runs/datasets
       - file: manual/parameters
+      - file: manual/search
       - file: manual/methods
       - file: manual/results
       - file: manual/python

@@ -26,7 +26,17 @@ from medlib.studies import STUDIES
 
 BOOK = Path(__file__).parent
 # These have no recording. They train on the built-in example as the book is built.
-TRAINED = {"your_grid": {}, "your_task": {"methods": ["linear", "vpt-deep", "lora"]}}
+TRAINED = {
+    "your_grid": {},
+    "your_task": {
+        "preset": "quick",
+        "max_train_images": 400,
+        "max_validation_images": 200,
+        "max_test_images": 500,
+        "epochs": 3,
+        "image_size": 64,
+    },
+}
 SCRIPTS = {
     "@jupyter-widgets/html-manager@1.0.15": ["dist/embed.js", "dist/*.woff2"],
     "mathjax@3.2.2": ["es5/tex-svg-full.js"],

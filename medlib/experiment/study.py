@@ -217,7 +217,7 @@ class Study(Parameters):
         )
 
     def estimate(self, missing: list[Run]) -> float:
-        return estimate_seconds(missing, self.store, self.devices)
+        return estimate_seconds([missing], self.store, self.devices)
 
     @kept_warm()
     def train(self) -> Any:

@@ -13,7 +13,7 @@ def tried(results: TaskResults) -> Table | None:
     if not isinstance(results, SearchResults):
         return None
     race, saved = results.race, results.best()
-    kept = [member.entry.columns["method"] for member in saved.members] if saved else []
+    kept = [member.entry.method for member in saved.members] if saved else []
     fates = {
         "in the saved model": race.candidate.isin(kept),
         "failed": race.key.isin(results.runs.key[results.runs.error != ""]),

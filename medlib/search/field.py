@@ -1,9 +1,8 @@
-"""Who enters a race, and how long each one trains in each round."""
+"""Who enters a search, and how its budget is shared among them."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,51 +12,24 @@ from medlib.experiment.study import Variant
 from medlib.models.families import is_other_timm
 from medlib.models.methods import BUILT, DEPTHS
 from medlib.search.budget import Price
+from medlib.search.heats import NO_ROWS, SHORTEST_HEAT_STEPS, Heat, as_heat, by_rate, lasting
 from medlib.search.race import Candidate, Race
-from medlib.spec import CACHED_COPIES, SMALLEST_BATCH, Rows, Run, Selection
+from medlib.spec import CACHED_COPIES, Run, Selection
 from medlib.tasks.plan import Entry, Task, thinned
 
 if TYPE_CHECKING:
     from medlib.search.study import SearchStudy
 
 
-class Heat(NamedTuple):
-    """Its most `length` against the final's, and its `share` of a search's budget for tuning."""
-
-    length: float
-    share: float
-    validation_images: int
-    survivors: int
-
-
 SEARCH_HEATS = Heat(1 / 8, 0.13, 240, 2), Heat(1 / 3, 0.17, 480, 1)
-TABLE_HEATS = Heat(1 / 16, 0, 240, 6), Heat(1 / 4, 0, 480, 2)
-# A shorter heat says nothing, and none is held that would leave a finalist fewer steps.
-SHORTEST_HEAT_STEPS, SHORTEST_FINAL_STEPS = 12, 300
+# No heat is held that would leave a finalist fewer steps.
+SHORTEST_FINAL_STEPS = 300
 # Tuning every weight starts slower than the other methods, and tends to end higher.
 FAVOURITES_ALLOWANCE = 0.9
 # The most of a budget that frozen features may take, and the fewest images worth a head.
 FROZEN_SHARE, FEWEST_FROZEN_IMAGES = 0.25, 600
 HEAD_STEPS, HEAD_BATCH, HEAD_QUARTERS = 500, 64, (4, 2, 1)
 HEAD_RATE, WEIGHT_DECAY, CHECKPOINTS = 1.5e-3, 0.05, 8
-NO_ROWS = np.empty(0, np.int64)
-
-
-def table_race(study: "SearchStudy", task: Task) -> Race:
-    """Each named method at each rate. A finalist's training is the one that the table has."""
-    candidates = []
-    for whole in study.entries_of(task):
-        for entry in _by_rate(whole):
-            run = entry.first
-            least = min(SHORTEST_HEAT_STEPS * run.recipe.batch_size, run.image_passes)
-            heats = [
-                _as_heat(
-                    _lasting(run, max(heat.length * run.image_passes, least), 1), task, heat, at
-                )
-                for at, heat in enumerate(TABLE_HEATS)
-            ]
-            candidates.append(Candidate("", entry, tuple(heats)))
-    return Race(candidates, tuple(heat.survivors for heat in TABLE_HEATS), study.store)
 
 
 @dataclass
@@ -66,12 +38,13 @@ class OpenField:
 
     study: "SearchStudy"
     task: Task
+    budget: float
 
     def race(self) -> Race:
         favourites = [entries[0] for entries in self.lanes.values()]
         scoring = sum(self._price(entry).predicted for entry in favourites) * self.scored_images
         # However many images there are to score, training keeps a third of the budget.
-        work = max(self.study.budget - self.frozen_work - scoring, self.study.budget / 3)
+        work = max(self.budget - self.frozen_work - scoring, self.budget / 3)
         lengths = [0.0] * len(SEARCH_HEATS)
         for stage in reversed(range(len(SEARCH_HEATS))):
             tried = [*lengths[:stage], self._heat_length(stage, work), *lengths[stage + 1 :]]
@@ -88,7 +61,7 @@ class OpenField:
         ]
         heads = self._heads(is_raced=bool(lengths[-1]))
         entered = {candidate.name for candidate in candidates}
-        absent = [_name(e) for lane in self.lanes.values() for e in lane if _name(e) not in entered]
+        absent = [e.method for lane in self.lanes.values() for e in lane if e.method not in entered]
         absent += [] if heads else ["heads on frozen features"]
         notes = [f"The budget is too small to try {listing(absent, 30, '; ')}."] if absent else []
         survivors = tuple(heat.survivors for heat in SEARCH_HEATS)
@@ -120,7 +93,7 @@ class OpenField:
     @cached_property
     def frozen_images(self) -> int:
         """How many training images, copies included, the budget lets a frozen backbone read."""
-        reached = FROZEN_SHARE * self.study.budget / self._frozen_price - self.scored_images
+        reached = FROZEN_SHARE * self.budget / self._frozen_price - self.scored_images
         pool = len(self._rows.train)
         copies = CACHED_COPIES if self._head_entries[0].first.recipe.augmentation else 1
         if reached < min(pool, FEWEST_FROZEN_IMAGES):
@@ -149,12 +122,12 @@ class OpenField:
         recipe |= {"head_rate": HEAD_RATE, "weight_decay": WEIGHT_DECAY}
         if variant.model.method == "cnn":  # its batch normalisation is noisy on few images
             recipe["batch_size"] = 2 * study.batch_size
-        for one in _by_rate(entry.with_recipe(**recipe)):
+        for one in by_rate(entry.with_recipe(**recipe)):
             entries.append(one)
             usual = one.first.recipe.augmentation
             if _is_favourite(one) and usual and usual.flip:
                 turned = one.with_recipe(augmentation=replace(usual, quarter_turns=True))
-                entries.append(turned.named(f"{_name(one)}, turned"))
+                entries.append(turned.named(f"{one.method}, turned"))
         return entries
 
     def _price(self, entry: Entry) -> Price:
@@ -199,7 +172,7 @@ class OpenField:
         price = self._price(entry)
 
         def trained(run: Run, images: float, epochs: int) -> Run:
-            run = _lasting(run, images, epochs)
+            run = lasting(run, images, epochs)
             rows = self._reached(run.image_passes, run.seed)
             return replace(run, selection=replace(run.selection, train=rows))
 
@@ -208,7 +181,7 @@ class OpenField:
             return replace(run, work=run.image_passes * price.trained + scored * price.predicted)
 
         heats = tuple(
-            priced(_as_heat(trained(entry.first, images, 1), self.task, SEARCH_HEATS[stage], stage))
+            priced(as_heat(trained(entry.first, images, 1), self.task, SEARCH_HEATS[stage], stage))
             if images and stage >= self._first_heat(entry)
             else None
             for stage, images in enumerate(lengths)
@@ -248,7 +221,7 @@ class OpenField:
             rows = self._reached(self.frozen_images // copies, run.seed)
             recipe = replace(run.recipe, batch_size=HEAD_BATCH, cached_copies=copies, augment=None)
             run = replace(run, selection=replace(run.selection, train=rows), recipe=recipe)
-            run = _lasting(run, HEAD_STEPS * HEAD_BATCH, CHECKPOINTS)
+            run = lasting(run, HEAD_STEPS * HEAD_BATCH, CHECKPOINTS)
             return replace(run, work=self.frozen_work / len(entries))
 
         byes = [None] * (len(SEARCH_HEATS) - 1)
@@ -271,43 +244,5 @@ class OpenField:
         return replace(run, selection=selection, description=about, work=self.frozen_work / 100)
 
 
-def _name(entry: Entry) -> str:
-    return str(entry.columns["method"])
-
-
 def _is_favourite(entry: Entry) -> bool:
     return entry.first.model.method in ("full", "cnn")
-
-
-def _by_rate(entry: Entry) -> list[Entry]:
-    """An entry for each of its learning rates, the likelier first."""
-    rates = [run.recipe.learning_rate for run in next(iter(entry.runs.values()))]
-    usual = BUILT[entry.first.model.method].rates[:1]
-    entries = [
-        replace(entry, runs={seed: (runs[at],) for seed, runs in entry.runs.items()}).named(
-            _name(entry) if len(rates) == 1 else f"{_name(entry)} at {rate:g}"
-        )
-        for at, rate in enumerate(rates)
-    ]
-    return sorted(entries, key=lambda one: one.first.recipe.learning_rate not in usual)
-
-
-def _lasting(run: Run, images: float, epochs: int) -> Run:
-    """It draws about so many images in all, in whole batches, and is scored once, at its end."""
-    batch = run.recipe.batch_size
-    steps = max(int(images / batch), 1)
-    epochs = min(epochs, math.ceil(steps / SHORTEST_HEAT_STEPS))
-    each = max(steps // epochs * batch, SMALLEST_BATCH)
-    return replace(
-        run, recipe=replace(run.recipe, epochs=epochs, epoch_images=each, keeps_last=True)
-    )
-
-
-def _as_heat(run: Run, task: Task, heat: Heat, stage: int) -> Run:
-    """Scored on a share of validation, and on no test image."""
-    validation: Rows = run.selection.validation
-    if len(validation) > heat.validation_images:
-        rows = thinned(task.manifest, "validation", heat.validation_images, run.seed, True)
-        validation = Listed(task.manifest, rows)
-    selection = replace(run.selection, validation=validation, test=Listed(task.manifest, NO_ROWS))
-    return replace(run, selection=selection, description=f"{run.description}, heat {stage + 1}")

@@ -33,11 +33,10 @@ def _of_time(race: Race, leader: Candidate) -> str:
         return f"More time is unlikely to help much: {drawn}, {passes:.0f} times each."
     heat = leader.heats[-1]
     if not (heat and race.store.record(heat.key)):
-        return f"More time will probably help, though this search did not measure it: {drawn}."
+        return f"More time may help, though this search did not measure it: {drawn}."
     gain = _gain(race, task, final, heat)
-    longer = f"Training {final.image_passes / heat.image_passes:.0f} times as long as in its heat"
-    verdict = "More time will probably help" if gain.low > 0 else "It is unclear if time would help"
-    return f"{verdict}: {drawn}. {longer} {_changed(gain)}."
+    changed = _changed(gain, final.image_passes / heat.image_passes)
+    return f"{_verdict('time', gain)}: {drawn}. Each doubling since its heat {changed}"
 
 
 def _of_images(race: Race, task: Task) -> str:
@@ -46,10 +45,10 @@ def _of_images(race: Race, task: Task) -> str:
         return "This search did not measure whether more images would help."
     gain = _gain(race, task, heads[0], race.probe)
     fewer, more = (len(run.selection.train) for run in (race.probe, heads[0]))
-    verdict = (
-        "More images will probably help" if gain.low > 0 else "It is unclear if images would help"
+    return (
+        f"{_verdict('images', gain)}. Under a frozen backbone, each doubling from {fewer:,} to "
+        f"{more:,} {_changed(gain, more / fewer)}"
     )
-    return f"{verdict}: going from {fewer:,} to {more:,} under a frozen backbone {_changed(gain)}."
 
 
 def _gain(race: Race, task: Task, more: Run, less: Run) -> Estimate:
@@ -65,7 +64,14 @@ def _gain(race: Race, task: Task, more: Run, less: Run) -> Estimate:
     return Draws.stack([scorer.score(task.metric, [own]) for own in logits]).lead(0, 1)
 
 
-def _changed(gain: Estimate) -> str:
-    if np.isnan(gain.low):
-        return "could not be judged on so few validation images"
-    return f"changed the validation score by {with_interval(*gain)} points"
+def _verdict(what: str, gain: Estimate) -> str:
+    return f"More {what} may help" if gain.low > 0 else f"It is unclear if more {what} would help"
+
+
+def _changed(gain: Estimate, times: float) -> str:
+    if np.isnan(gain.low) or times <= 1:
+        return "could not be judged on so few images."
+    each = with_interval(*(part / np.log2(times) for part in gain))
+    return f"gained {each} points on validation." + (
+        " Expect less of the next." if gain.low > 0 else ""
+    )

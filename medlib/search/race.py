@@ -31,7 +31,7 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        return str(self.entry.columns["method"])
+        return self.entry.method
 
     @property
     def finals(self) -> list[Run]:

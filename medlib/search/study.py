@@ -1,7 +1,9 @@
 """A study of one task that may race its models, in place of training each of them in full."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Annotated, Any
 
 import pandas as pd
@@ -13,7 +15,8 @@ from medlib.experiment.parameters import Name, Number, Values
 from medlib.models.methods import METHODS
 from medlib.search import results
 from medlib.search.budget import SCALES
-from medlib.search.field import OpenField, table_race
+from medlib.search.field import OpenField
+from medlib.search.heats import table_race
 from medlib.search.race import Race
 from medlib.spec import Preprocessing, Run
 from medlib.store import Record
@@ -37,7 +40,7 @@ class SearchStudy(TaskStudy):
     takes_several_tasks = False
 
     race: bool = False
-    budget: Annotated[Number, Field(ge=0, le=1e9)] = 0
+    budget: Annotated[Number, Field(gt=0, le=1e9)] | None = None
     frozen_backbone: Name = "dinov2-small"
     _is_whole_table: bool = False
 
@@ -51,7 +54,7 @@ class SearchStudy(TaskStudy):
         is_table = named in (ALL, [ALL])
         if is_search := not (named is not None or given.get("network") or _is_off(given, "race")):
             given = {"preset": "laptop"} | given
-        elif given.get("budget"):
+        elif "budget" in given:
             raise InputError("budget is for the search. With methods, set epochs or a preset.")
         values = cls.defaults(given)
         # Below the paper's scale, a second ViT is downloaded only when it is asked for.
@@ -82,7 +85,7 @@ class SearchStudy(TaskStudy):
     @cached_property
     def course(self) -> Race:
         [task] = self.tasks
-        return OpenField(self, task).race() if self.budget else table_race(self, task)
+        return OpenField(self, task, self.budget).race() if self.budget else table_race(self, task)
 
     @cached_property
     def entries(self) -> list[Entry]:
@@ -117,27 +120,27 @@ class SearchStudy(TaskStudy):
         ]
 
     def estimate(self, missing: list[Run]) -> float:
-        """Round by round. Timing every method would cost as much as its heat."""
+        """Round by round."""
         if not self.race:
             return super().estimate(missing)
-        left, seconds = {run.key for run in missing}, 0.0
+        left, rounds = {run.key for run in missing}, []
         for runs in self.course.rounds():
-            stand_ins = [self._stand_in(run) for run in runs if run.key in left]
+            rounds.append([self._stand_in(run) for run in runs if run.key in left])
             left -= {run.key for run in runs}
-            seconds += estimate_seconds(stand_ins, self.store, self.devices)
-        return seconds
+        return estimate_seconds(rounds, self.store, self.devices)
 
     def sweep(self) -> Tally:
         if not self.race:
             return super().sweep()
         tally, course = Tally(), self.course
-        if not (planned := missing_runs(self.runs.values(), self.store)):
-            return tally
-        with Progress(planned) as progress:
+        planned = missing_runs(self.runs.values(), self.store)
+        # Slurm shows each round's progress itself.
+        with Progress(planned) if planned and not self.slurm else nullcontext() as progress:
             for stage in range(len(course.survivors) + 1):
-                rounds = course.rounds()[stage:]
-                progress.expect(missing_runs([r for runs in rounds for r in runs], self.store))
-                tally |= self.train_missing(rounds[0], progress)
+                now, *later = course.rounds()[stage:]
+                if progress:
+                    progress.expect(missing_runs(chain(now, *later), self.store))
+                tally |= self.train_missing(now, progress)
         return tally
 
     def score(self, records: dict[str, Record], runs: pd.DataFrame) -> TaskResults:
@@ -146,7 +149,7 @@ class SearchStudy(TaskStudy):
         return results.summarise(self.title, self.course, records, runs)
 
     def _stand_in(self, run: Run) -> Run:
-        """In a search, the same training with its lane's favourite."""
+        """A search times only its favourites, since timing a method costs as much as its heat."""
         kind = run.model.backbones[0], bool(run.recipe.cached_copies)
         firsts = (entry.first for entry in self.entries)
         like = next(

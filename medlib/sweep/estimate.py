@@ -49,19 +49,21 @@ class Cost:
     __repr__ = __str__
 
 
-def estimate_seconds(runs: Sequence[Run], store: Store, devices: list[str]) -> float:
-    if not runs:
-        return 0
+def estimate_seconds(rounds: Sequence[Sequence[Run]], store: Store, devices: list[str]) -> float:
+    """Each round starts when the one before it has ended."""
+    seconds = sum(_round_seconds(runs, store, devices) for runs in rounds if runs)
+    return seconds and START_SECONDS + seconds
+
+
+def _round_seconds(runs: Sequence[Run], store: Store, devices: list[str]) -> float:
     paces = _paces(runs, store, devices)
     costs, caches = [], {}
     for run in runs:
         pace, rows, recipe = paces[run.model, run.recipe.preprocessing], run.selection, run.recipe
-        epoch = (
-            pace["step"] * recipe.steps(run.epoch_images)
-            + pace["training_image"] * run.epoch_images
-            + pace["predicted_image"] * len(rows.validation)
-        )
-        costs.append(pace["run"] + epoch * recipe.epochs + pace["predicted_image"] * len(rows.test))
+        epoch = pace["step"] * recipe.steps(run.epoch_images)
+        epoch += pace["training_image"] * run.epoch_images
+        scored = len(rows.validation) * (1 if recipe.keeps_last else recipe.epochs) + len(rows.test)
+        costs.append(pace["run"] + epoch * recipe.epochs + pace["predicted_image"] * scored)
         if copies := recipe.cached_copies:
             prefix = run.model.backbones, BUILT[run.model.method].cached
             for split, count in (rows.train, copies), (rows.validation, 1), (rows.test, 1):
@@ -70,7 +72,7 @@ def estimate_seconds(runs: Sequence[Run], store: Store, devices: list[str]) -> f
     busy = [0.0] * len(devices)
     for cost in sorted(costs, reverse=True):
         heapq.heapreplace(busy, busy[0] + cost)
-    return START_SECONDS + max(busy) + sum(caches.values()) / len(devices)
+    return max(busy) + sum(caches.values()) / len(devices)
 
 
 def describe_duration(seconds: float) -> str:

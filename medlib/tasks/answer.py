@@ -66,10 +66,14 @@ def _thin_classes(best: Outcome) -> list[str]:
 
 
 def _members(best: Outcome) -> str:
-    names = [f"{m.entry.columns['method']} on {m.entry.columns['backbone']}" for m in best.members]
+    names = [f"{m.entry.method} on {m.entry.columns['backbone']}" for m in best.members]
+    if not len(best.run.selection.validation):
+        return f"With no validation images to choose by, it blends {'; '.join(names)}."
     if len(names) == 1:
-        return f"It is {names[0]}. On validation, no blend with another finalist did better."
-    return f"It is a blend, which beat each of its members on validation: {'; '.join(names)}."
+        return f"It is {names[0]}. On validation, blending it with another finalist did not help."
+    return (
+        f"It is a blend, whose validation loss is below each of its members': {'; '.join(names)}."
+    )
 
 
 def _probabilities(best: Outcome) -> str:

@@ -47,6 +47,10 @@ class Entry:
     def first(self) -> Run:
         return next(iter(self.runs.values()))[0]
 
+    @property
+    def method(self) -> str:
+        return str(self.columns["method"])
+
     def named(self, method: str) -> "Entry":
         entry = replace(self, columns=self.columns | {"method": method})
         return entry.with_runs(lambda run: replace(run, description=f"{entry}, seed {run.seed}"))

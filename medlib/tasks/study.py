@@ -168,7 +168,7 @@ class TaskStudy(Study):
         )
 
     def plan_notes(self) -> list[str]:
-        methods = list(dict.fromkeys(str(entry.columns["method"]) for entry in self.entries))
+        methods = list(dict.fromkeys(entry.method for entry in self.entries))
         notes = self.folder_notes()
         notes.append(f"Methods: {listing(methods, 20, '; ' if ',' in ''.join(methods) else ', ')}.")
         if "lspt" in methods:

@@ -92,7 +92,7 @@ def test_the_answer_stands_beside_the_trivial_one_and_says_what_it_assumes(uneve
     assert usual.best().blend.biases[0] < even.best().blend.biases[0] - 2
 
 
-@pytest.mark.parametrize(("helps", "phrase"), [(True, "will probably help"), (False, "is unclear")])
+@pytest.mark.parametrize(("helps", "phrase"), [(True, "may help"), (False, "is unclear")])
 def test_the_outlook_follows_what_longer_training_and_more_images_gave(uneven, helps, phrase):
     def skill(run, split):
         is_less = "heat" in run.description or "quarter" in run.description
@@ -138,6 +138,8 @@ def test_a_gpu_gets_larger_images_and_named_methods_keep_their_terms(settings):
     assert len({(run.image_passes, run.selection.train.digest) for run in table.runs.values()}) == 1
     with pytest.raises(InputError, match="budget is for the search"):
         YourTask(**settings, methods=["linear"], budget=5)
+    with pytest.raises(InputError, match="budget: 0 is not valid"):
+        YourTask(**settings, budget=0)
 
 
 def test_raced_methods_end_in_the_tables_own_trainings(uneven):
