@@ -22,6 +22,8 @@ DECODER_VERSION = 2
 SMALLEST_BATCH = 2
 # How many fixed copies of each image a frozen prefix caches, if images are augmented.
 CACHED_COPIES = 4
+# Progress counts training images, and a predicted image as this share of one.
+PREDICTED_EFFORT = 0.3
 
 
 @dataclass(frozen=True)
@@ -293,15 +295,24 @@ class Run:
         return self.epoch_images * self.recipe.epochs
 
     @property
+    def predicted_images(self) -> int:
+        checks = 1 if self.recipe.keeps_last else self.recipe.epochs
+        return checks * len(self.selection.validation) + len(self.selection.test)
+
+    @property
     def image_effort(self) -> float:
         """Roughly what a training image costs, against others of the same study."""
         if self.work:
-            return self.work / self.image_passes
+            return self.work / self._progress
         return 0.1 if self.recipe.cached_copies else max(len(self.model.backbones), 1)
 
     @property
     def effort(self) -> float:
-        return self.image_passes * self.image_effort
+        return self._progress * self.image_effort
+
+    @property
+    def _progress(self) -> float:
+        return self.image_passes + PREDICTED_EFFORT * self.predicted_images
 
     def job(self, store: Path | None = None, **options: Any) -> Job:
         def examples(split: Rows) -> Examples:

@@ -26,7 +26,7 @@ def tried(results: TaskResults) -> Table | None:
     frame["images drawn"], frame["validation (%)"] = race.images_drawn.map("{:,}".format), scores
     return Table(
         pd.DataFrame(frame),
-        "What was tried. A dropped candidate lost on validation after a short training, which "
+        "What was tried. A dropped candidate lost a heat on validation, and a short training "
         "does not show how it would do in full. race.csv has each one's figures.",
     )
 

@@ -177,8 +177,8 @@ class OpenField:
             return replace(run, selection=replace(run.selection, train=rows))
 
         def priced(run: Run) -> Run:
-            scored = len(run.selection.validation) + len(run.selection.test)
-            return replace(run, work=run.image_passes * price.trained + scored * price.predicted)
+            scoring = run.predicted_images * price.predicted
+            return replace(run, work=run.image_passes * price.trained + scoring)
 
         heats = tuple(
             priced(as_heat(trained(entry.first, images, 1), self.task, SEARCH_HEATS[stage], stage))

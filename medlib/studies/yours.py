@@ -77,7 +77,7 @@ class YourTask(SearchStudy):
 
     def preview(self) -> Plot:
         """A few training images, through the very code that will train on them."""
-        run, manifest = self.entries[-1].first, self.manifests[0]
+        run, manifest = self.entries[0].first, self.manifests[0]
         labels = manifest.rows.label[run.selection.train.indices()].reset_index(drop=True)
         turns = labels.groupby(labels, observed=True).cumcount().to_numpy()
         shown, job = np.argsort(turns, kind="stable")[:PREVIEWED_IMAGES], run.job()

@@ -51,28 +51,38 @@ class Cost:
 
 def estimate_seconds(rounds: Sequence[Sequence[Run]], store: Store, devices: list[str]) -> float:
     """Each round starts when the one before it has ended."""
-    seconds = sum(_round_seconds(runs, store, devices) for runs in rounds if runs)
-    return seconds and START_SECONDS + seconds
+    paces = _paces([run for runs in rounds for run in runs], store, devices)
+    # A cache is filled once, by every worker, whichever rounds read it.
+    caches: dict[tuple, float] = {}
+    for run in (run for runs in rounds for run in runs if run.recipe.cached_copies):
+        prefix, rows = (run.model.backbones, BUILT[run.model.method].cached), run.selection
+        each = paces[run.model, run.recipe.preprocessing]["cached_image"]
+        for split, copies in (
+            (rows.train, run.recipe.cached_copies),
+            (rows.validation, 1),
+            (rows.test, 1),
+        ):
+            for copy in range(copies or 0):
+                caches[prefix, split.whole.digest, copy] = each * len(split.whole)
+    seconds = sum(_round_seconds(runs, paces, len(devices)) for runs in rounds)
+    return seconds and START_SECONDS + seconds + sum(caches.values()) / len(devices)
 
 
-def _round_seconds(runs: Sequence[Run], store: Store, devices: list[str]) -> float:
-    paces = _paces(runs, store, devices)
-    costs, caches = [], {}
+def _round_seconds(
+    runs: Sequence[Run], paces: dict[tuple, dict[str, float]], workers: int
+) -> float:
+    costs = []
     for run in runs:
-        pace, rows, recipe = paces[run.model, run.recipe.preprocessing], run.selection, run.recipe
+        pace, recipe = paces[run.model, run.recipe.preprocessing], run.recipe
         epoch = pace["step"] * recipe.steps(run.epoch_images)
         epoch += pace["training_image"] * run.epoch_images
-        scored = len(rows.validation) * (1 if recipe.keeps_last else recipe.epochs) + len(rows.test)
-        costs.append(pace["run"] + epoch * recipe.epochs + pace["predicted_image"] * scored)
-        if copies := recipe.cached_copies:
-            prefix = run.model.backbones, BUILT[run.model.method].cached
-            for split, count in (rows.train, copies), (rows.validation, 1), (rows.test, 1):
-                caches[prefix, split.whole.digest] = pace["cached_image"] * count * len(split.whole)
+        scoring = pace["predicted_image"] * run.predicted_images
+        costs.append(pace["run"] + epoch * recipe.epochs + scoring)
     # As the sweep hands them out: longest first, each to the first worker that is free.
-    busy = [0.0] * len(devices)
+    busy = [0.0] * workers
     for cost in sorted(costs, reverse=True):
         heapq.heapreplace(busy, busy[0] + cost)
-    return max(busy) + sum(caches.values()) / len(devices)
+    return max(busy)
 
 
 def describe_duration(seconds: float) -> str:

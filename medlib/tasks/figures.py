@@ -119,16 +119,17 @@ def learning_curves(results: TaskResults) -> Plot:
             axis.plot(epochs, history.loss, c=SERIES_COLOURS[1], lw=1, label="training loss")
             validation = history.validation_score
             axis.plot(epochs, validation, c=SERIES_COLOURS[0], lw=1, label="validation score")
-            axis.plot(kept, validation[kept - 1], "o", c=SERIES_COLOURS[0], label="epoch kept")
+            axis.plot(kept, validation[kept - 1], "o", c=SERIES_COLOURS[0], label="kept")
         axis.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     figure.axes[0].set_ylim(bottom=0)
+    is_staged = any(entry.first.recipe.keeps_last for entry in results.entries)
     for axis in figure.axes[-4:]:
-        axis.set_xlabel("Epoch")
+        axis.set_xlabel("Stage" if is_staged else "Epoch")
         axis.tick_params(labelbottom=True)
     _legend(figure)
-    return Plot(
-        figure, "Training of each method at its chosen learning rate, a line for each seed."
-    )
+    caption = "Training of each method at its chosen learning rate, a line for each seed."
+    staged = " A search cuts each training into equal stages, and scores only the last."
+    return Plot(figure, caption + staged if is_staged else caption)
 
 
 def _by(

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import shutil
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -45,7 +46,6 @@ class Features(Images):
         order = whole.positions.argsort()
         places = order[whole.positions.searchsorted(examples.positions, sorter=order)]
         self.places = torch.tensor(places, device=device)
-        self.draws = draw(copies * len(whole), torch.Generator().manual_seed(0)).to(device)
         self.part_size = max(SMALLEST_PART, math.ceil(len(whole) / PARTS))
         self.parts: dict[tuple[int, int], np.ndarray] = {}
         self.held: Tensor | None = None
@@ -83,9 +83,16 @@ class Features(Images):
     def _compute(self, places: Tensor, copies: Tensor) -> Tensor:
         images = self.source.batch(places)
         if self.recipe.augmentation and (varied := copies > 0).any():
-            draws = self.draws[(copies * len(self.source) + places)[varied], WARP]
+            draws = self._draws(places[varied].tolist(), copies[varied].tolist())
             images[varied] = augment(images[varied], self.recipe.augmentation, draws)
         return self.prefix(images)
+
+    def _draws(self, places: list[int], copies: list[int]) -> Tensor:
+        """From each image's own pixels, so that its copies are the same in every cache."""
+        whole = self.source.examples
+        pixels = np.load(whole.pixels, mmap_mode="r")[whole.positions[places]]
+        seeds = (zlib.crc32(image, copy) for image, copy in zip(pixels, copies, strict=True))
+        return torch.cat([draw(1, torch.Generator().manual_seed(s))[:, WARP] for s in seeds])
 
     def _fill(self, store: Store, key: str) -> None:
         folder = store.folder("features")

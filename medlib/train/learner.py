@@ -13,7 +13,7 @@ from medlib import metrics
 from medlib.errors import Diverged
 from medlib.models.methods import BUILT
 from medlib.models.networks import build
-from medlib.spec import Examples, Job
+from medlib.spec import PREDICTED_EFFORT, Examples, Job
 from medlib.train import graphs
 from medlib.train.batches import Images, draw, prediction_batch
 from medlib.train.features import Features
@@ -108,7 +108,7 @@ class Learner:
         for rows in torch.arange(len(images), device=self.device).split(size):
             with torch.no_grad():
                 outputs.append(self.forward(images.batch(rows)))
-            yield 0
+            yield round(PREDICTED_EFFORT * len(rows))
         yield from wait_for(self.device)
         logits, volumes = torch.cat(outputs).cpu().numpy(), images.examples.volumes
         if not np.isfinite(logits).all():
