@@ -10,6 +10,7 @@ import re
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import nbformat
@@ -25,7 +26,7 @@ from medlib import metrics
 from medlib.report.intervals import Draws
 from medlib.report.results import with_interval
 from medlib.studies import YourTask
-from medlib.tasks.diagnosis import scorer_of
+from medlib.validation.measures import estimates
 
 OTHERS = {
     **{name: name for name in ("aptos", "malaria", "covid_ct", "brain_tumor", "shoulder_implants")},
@@ -92,14 +93,17 @@ def others(data: Path, scratch: Path, name: str) -> str:
     """medlib's score and time, then each baseline's score and medlib's lead over it."""
     start = time.perf_counter()
     study = YourTask(data=data / OTHERS[name], store=scratch, device="cpu")
-    best = study.train().best()
+    results = study.train()
+    best = results.best()
     seconds, splits = time.perf_counter() - start, plain_models.splits_of(study.manifests[0])
     called = plain_models.frozen_head(splits), plain_models.tuned_cnn(splits, seconds)
     logits = [best.logits, *(np.eye(best.logits.shape[1])[own] for own in called)]
-    draws = Draws.stack([scorer_of(best).score("balanced_accuracy", [own]) for own in logits])
+    draws = Draws.stack([results.tested.scorer.score("balanced_accuracy", [own]) for own in logits])
     ours, *theirs = (f"{100 * score:.1f}" for score in draws.by_seed[:, 0])
     leads = (with_interval(*draws.lead(0, rival)) for rival in (1, 2))
     members = " + ".join(member.entry.method for member in best.members)
+    kappa = estimates(results.tested).get("kappa")
+    members += f", kappa {with_interval(*kappa)}" if kappa else ""
     return " | ".join([ours, f"{seconds:.0f} s", *theirs, *leads, members])
 
 
@@ -149,19 +153,24 @@ PARTS = {
     large: ["100000"],
 }
 
-if __name__ == "__main__":
-    by_name = {part.__name__: part for part in PARTS}
-    parser = argparse.ArgumentParser("python -m benchmarks.search", description=__doc__)
+
+def run_parts(parts: dict[Callable, Iterable[str]], about: str | None) -> None:
+    """Print a line of a table for each name of the part that the command line asks for."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=about)
     parser.add_argument("data", type=lambda path: Path(path).resolve())
     parser.add_argument("part", choices=by_name)
     parser.add_argument("names", nargs="*", help="folds, datasets or presets; by default all")
     parser.add_argument("--keep", type=Path, help="a folder in which to leave each run's files")
     arguments = parser.parse_args()
     part = by_name[arguments.part]
-    for name in arguments.names or PARTS[part]:
+    for name in arguments.names or parts[part]:
         with tempfile.TemporaryDirectory() as temporary:
             scratch = (arguments.keep or Path(temporary)) / f"{arguments.part}_{name}"
-            scratch.mkdir(parents=True)
-            print(
-                f"| {arguments.part} {name} | {part(arguments.data, scratch, name)} |", flush=True
-            )
+            scratch.mkdir(parents=True, exist_ok=True)
+            line = part(arguments.data, scratch, name)
+            print(f"| {arguments.part} {name} | {line} |", flush=True)
+
+
+if __name__ == "__main__":
+    run_parts(PARTS, __doc__)

@@ -33,6 +33,7 @@ parts:
       - file: runs/datasets
       - file: manual/parameters
       - file: manual/search
+      - file: manual/validation
       - file: manual/methods
       - file: manual/results
       - file: manual/python

@@ -11,6 +11,9 @@ import platformdirs
 import medlib
 from medlib.errors import MedlibError, plural
 
+A_MODEL, A_DEVICE = "a saved model, such as out/model", "auto, cpu, cuda or cuda:N"
+COLUMNS = "label", "domain", "patient"
+
 
 def main() -> None:
     parser = argparse.ArgumentParser("medlib", description="Studies run through papermill.")
@@ -23,16 +26,33 @@ def main() -> None:
     command.add_argument("other", metavar="OTHER", type=Path, nargs="?", help="one to compare with")
     command.add_argument("--json", action="store_true", help="list every file concerned")
     command.add_argument("--picture", metavar="PNG", type=Path, help="draw some of the twins")
-    for name in "label", "domain", "patient":
-        command.add_argument(f"--{name}-column", metavar="HEADER")
-    command.add_argument("--store", type=Path, default=platformdirs.user_cache_path("medlib"))
+    _add_table_options(command)
     command.set_defaults(run=_audit)
 
     about = "print CSV with each image's label and class probabilities"
     command = commands.add_parser("predict", help=about, description=about)
-    command.add_argument("model", metavar="MODEL", help="a saved model, such as out/model")
+    command.add_argument("model", metavar="MODEL", help=A_MODEL)
     command.add_argument("images", metavar="IMAGES", nargs="+", help="image files or folders")
+    command.add_argument("--details", action="store_true", help="add the column unfamiliar")
+    command.add_argument("--heat-maps", metavar="FOLDER", help="draw what each answer rests on")
+    command.add_argument("--device", default="auto", help=A_DEVICE)
     command.set_defaults(run=_predict)
+
+    about = "score a model on labelled images"
+    command = commands.add_parser("evaluate", help=about, description=about)
+    command.add_argument("model", metavar="MODEL", help=A_MODEL)
+    command.add_argument("data", metavar="DATA", type=Path, help="a dataset's folder, or a table")
+    command.add_argument("--json", action="store_true", help="print the scores for a program")
+    command.add_argument("--out", metavar="FOLDER", help="write the tables and figures there")
+    command.add_argument("--device", default="auto", help=A_DEVICE)
+    _add_table_options(command)
+    command.set_defaults(run=_evaluate)
+
+    about = "write a model as one ONNX file"
+    command = commands.add_parser("export", help=about, description=about)
+    command.add_argument("model", metavar="MODEL", help=A_MODEL)
+    command.add_argument("file", metavar="FILE.onnx")
+    command.set_defaults(run=_export)
 
     arguments = parser.parse_args()
     sys.stdout.reconfigure(encoding="utf-8", newline="")  # type: ignore[union-attr]
@@ -42,6 +62,12 @@ def main() -> None:
         sys.exit(f"medlib: {error}")
     except BrokenPipeError:  # as after `| head`
         os._exit(1)
+
+
+def _add_table_options(command: argparse.ArgumentParser) -> None:
+    for name in COLUMNS:
+        command.add_argument(f"--{name}-column", metavar="HEADER")
+    command.add_argument("--store", type=Path, default=platformdirs.user_cache_path("medlib"))
 
 
 def _audit(arguments: argparse.Namespace) -> None:
@@ -87,8 +113,23 @@ def _predict(arguments: argparse.Namespace) -> None:
     from medlib.predict import UnreadInputs, predict
     from medlib.report.tables import write_csv
 
+    options = arguments.details, arguments.heat_maps, arguments.device
     try:
-        write_csv(predict(arguments.model, arguments.images).round(6), sys.stdout)
+        write_csv(predict(arguments.model, arguments.images, *options).round(6), sys.stdout)
     except UnreadInputs as error:
         write_csv(error.table.round(6), sys.stdout)
         raise
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    names = "out", "store", *(f"{name}_column" for name in COLUMNS)
+    model = medlib.load_model(arguments.model, device=arguments.device)
+    evaluation = model.evaluation(arguments.data, **{k: getattr(arguments, k) for k in names})
+    if arguments.json:
+        print(json.dumps(evaluation.as_json(), indent=2))
+    else:
+        print(*evaluation.parts(), sep="\n\n")
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    medlib.load_model(arguments.model, device="cpu").export(arguments.file)

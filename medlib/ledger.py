@@ -9,13 +9,15 @@ from medlib.files import checksum, publishing
 
 FORMAT_VERSION = 1
 LEDGER, LOCK, ABOUT, PLAN = ".medlib.json", ".medlib.lock", "study.json", "plan.csv"
-MODEL_FILES = (
+WEIGHT_FILES = (
     *("config.json", "model.safetensors", "method.safetensors"),
     *("second/config.json", "second/model.safetensors"),
 )
+CARD, TRAINING = "card.md", "training.safetensors"
+MODEL_FILES = (*WEIGHT_FILES, CARD, TRAINING)
 # The folders of a blend's members after its first.
 MEMBERS = "member_2", "member_3"
-BLEND_FILES = (*MODEL_FILES, *(f"{member}/{name}" for member in MEMBERS for name in MODEL_FILES))
+BLEND_FILES = (*MODEL_FILES, *(f"{member}/{name}" for member in MEMBERS for name in WEIGHT_FILES))
 
 # medlib 0.2 kept no ledger, and a copy may lack one. Files are then known by how they start.
 _RELEASED_STARTS = {
@@ -100,7 +102,8 @@ def model_files(folder: Path) -> list[str]:
         about = json.loads((folder / MODEL_FILES[0]).read_text(encoding="utf-8"))["medlib"]
     except (OSError, KeyError, TypeError, ValueError):
         return []
-    names = MODEL_FILES if len(about["backbones"]) > 1 else MODEL_FILES[:3]
+    names = list(WEIGHT_FILES if len(about["backbones"]) > 1 else WEIGHT_FILES[:3])
+    names += (CARD, TRAINING) if "handover" in about else ()
     members = MEMBERS[: len(about["blend"]["weights"]) - 1] if "blend" in about else ()
     inside = [f"{member}/{name}" for member in members for name in model_files(folder / member)]
     return [name for name in names if (folder / name).is_file()] + inside

@@ -95,12 +95,14 @@ def probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -log_odds(logits.astype(float), multi_label)))
 
 
+def calls_of(logits: np.ndarray, multi_label: bool) -> np.ndarray:
+    return logits > 0 if multi_label else logits.argmax(1)[:, None] == np.arange(logits.shape[1])
+
+
 def decisions(logits: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """What the model calls and what is true, both boolean (images, classes)."""
-    if targets.ndim == 2:
-        return logits > 0, targets == 1
-    one_hot = np.eye(logits.shape[1], dtype=bool)
-    return one_hot[logits.argmax(axis=1)], one_hot[targets]
+    truth = targets == 1 if targets.ndim == 2 else targets[:, None] == np.arange(logits.shape[1])
+    return calls_of(logits, targets.ndim == 2), truth
 
 
 def _found(calls: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:

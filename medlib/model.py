@@ -6,23 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from medlib import metrics
-from medlib.data.manifest import Manifest
 from medlib.data.readers.spreadsheet import cells_of, column
 from medlib.dataset import Data, Dataset
-from medlib.errors import InputError, listing
+from medlib.errors import InputError, listing, notify
+from medlib.evaluation import Evaluation, reserved
 from medlib.models import saved
 from medlib.out import save_model_in
-from medlib.predict import best_device, logits_of, predict_with
+from medlib.predict import best_device, predict_with
 from medlib.report.results import Notes, Shown
-from medlib.report.scorer import Scorer
 from medlib.studies import YourTask
-from medlib.sweep.local import export_jobs
 from medlib.tasks.answer import answer
-from medlib.train.loop import restore
+from medlib.train.restoring import restore
 from medlib.workers import kept_warm
 
 
@@ -32,34 +28,46 @@ class Model(Shown):
     def __init__(self, model: saved.SavedModel, notes: Iterable[Notes] = ()) -> None:
         self._saved, self._notes = model, notes
         self.network, self.classes = model.classifier, model.classes
+        self.card, self.threshold = model.handover.card, model.handover.threshold
 
-    def predict(self, images: Dataset | Data | Iterable[str | Path]) -> pd.DataFrame:
+    def predict(
+        self,
+        images: Dataset | Data | Iterable[str | Path],
+        details: bool = False,
+        heat_maps: str | Path | None = None,
+    ) -> pd.DataFrame:
         """Of files, folders or the `path` column of some rows: each class's probability."""
         images = images.rows if isinstance(images, Dataset) else images
         if isinstance(images, pd.DataFrame):
             images = column(cells_of(images), "path", Path("The DataFrame")).tolist()
-        return predict_with(self._saved, images)
+        return predict_with(self._saved, images, details, heat_maps)
 
     def evaluate(self, data: Dataset | Data, **parameters: Any) -> dict[str, Any]:
         """Each metric with its 95% `_interval`, on a dataset's test split or on all of a table."""
+        return self.evaluation(data, **parameters).as_json()
+
+    def evaluation(self, data: Dataset | Data, **parameters: Any) -> Evaluation:
+        """The same, as tables to read. With `out`, it writes them there beside its figures."""
         given = data.parameters if isinstance(data, Dataset) else {"data": data}
         study = YourTask(**given | parameters)
+        out = reserved(study.out) if parameters.get("out") else None
         manifest = study.open(study.data[0] if study.data else None, self._saved.preprocessing)
         if isinstance(data, Dataset):
             data.check(manifest := study.settle(manifest))
             manifest = manifest.with_rows(manifest.rows[manifest.rows.split == "test"])
-        rows = manifest.scored(np.arange(len(manifest.rows)))
-        targets, pixels = self._targets(manifest)[rows], np.load(manifest.pixels, mmap_mode="r")
-        logits = logits_of(self._saved, (pixels[at] for at in manifest.rows.position))
-        if manifest.volumes is not None:
-            logits = metrics.by_volume(logits, manifest.volumes)[rows]
-        scorer = Scorer.of(targets, manifest.units[rows], len(self.classes))
-        scores: dict[str, Any] = {"images": len(rows)}
-        for name in metrics.METRICS:
-            _, low, high = scorer.score(name, [logits]).estimate()
-            scores[name] = metrics.score(name, logits, targets)
-            scores[f"{name}_interval"] = float(low), float(high)
-        return scores
+        evaluation = Evaluation.of(self._saved, manifest)
+        for warning in evaluation.warnings():
+            notify(warning)
+        if out:
+            evaluation.save(out)
+        return evaluation
+
+    def export(self, file: str | Path) -> Path:
+        """To ONNX, from square images in [0, 1] to probabilities."""
+        from medlib.export import write_onnx  # slow to import
+
+        write_onnx(self._saved, Path(file).expanduser())
+        return Path(file)
 
     def save(self, folder: str | Path) -> Path:
         """Whole, for `load_model` and `medlib predict`. It replaces only an earlier model."""
@@ -76,28 +84,10 @@ class Model(Shown):
             *self._notes,
         ]
 
-    def _targets(self, manifest: Manifest) -> np.ndarray:
-        """In the model's own order of classes, of which a table may have only some."""
-        manifest = replace(manifest, multi_label=manifest.multi_label or self._saved.multi_label)
-        if unknown := [name for name in manifest.classes if name not in self.classes]:
-            raise InputError(
-                f"The model knows {listing(self.classes)}, and not {listing(unknown)}."
-            )
-        places = np.array([self.classes.index(name) for name in manifest.classes])
-        if not manifest.multi_label:
-            return places[manifest.targets]
-        if not self._saved.multi_label:
-            raise InputError(
-                f"{manifest.name} has several labels an image, and the model gives one."
-            )
-        targets = np.zeros((len(manifest.rows), len(self.classes)), np.int8)
-        targets[:, places] = manifest.targets
-        return targets
 
-
-def load_model(folder: str | Path, network: Callable | None = None) -> Model:
+def load_model(folder: str | Path, network: Callable | None = None, device: str = "auto") -> Model:
     """A model with a `network` of your own needs that function again: a folder holds no code."""
-    return Model(saved.load_model(Path(folder).expanduser(), best_device(), network))
+    return Model(saved.load_model(Path(folder).expanduser(), best_device(device), network))
 
 
 class _Fit(YourTask):
@@ -120,8 +110,7 @@ def fit(data: Dataset | Data, method: str | None = None, **parameters: Any) -> M
         data.check(study.manifests[0])
     results = study.run() if given.get("out") else study.train()
     results.raise_failures()
-    best = results.best()
-    jobs = export_jobs(best.runs, study.store, study.devices)
-    return Model(
-        restore(best_device(study.device), best.blend, *jobs), [*filter(None, [answer(results)])]
-    )
+    finished = study.finished(results)
+    handover = finished.with_familiar(study.handover(results))
+    model = restore(best_device(study.device), finished.blend, *finished.jobs)
+    return Model(replace(model, handover=handover), [*filter(None, [answer(results)])])

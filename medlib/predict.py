@@ -1,58 +1,89 @@
 """Classify images with a saved model, preprocessed as its training images were."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 
 from medlib import metrics
-from medlib.data.manifest import LABEL_SEPARATOR
 from medlib.data.pixels import decode_files, refuse
 from medlib.data.readers.decode import files_under, is_dicom, is_image
 from medlib.data.readers.folders import NOT_AN_IMAGE
-from medlib.errors import InputError, notify
+from medlib.errors import InputError, listing, notify, plural
+from medlib.files import LONGEST_NAME
+from medlib.models.familiar import FLAGGED_SHARE, distances, head_inputs
+from medlib.models.heat import under_heat
+from medlib.models.inputs import prediction_batch, prepare
 from medlib.models.saved import SavedModel, load_model
+from medlib.report.tables import prediction_table
 from medlib.spec import first_slices
-from medlib.train.batches import prediction_batch, prepare
 from medlib.train.processor import fast_products
 
 Inputs = str | Path | Iterable[str | Path]
 
 
-def predict(model: str | Path, images: Inputs) -> pd.DataFrame:
+def predict(
+    model: str | Path,
+    images: Inputs,
+    details: bool = False,
+    heat_maps: str | Path | None = None,
+    device: str = "auto",
+) -> pd.DataFrame:
     """A row for each image or volume: `path`, `label`, and each class's probability.
 
     A folder stands for every image under it. Where an image may have several labels, `label`
     joins those whose probability is over one half. Each file that is passed over is named with
     the reason. If any cannot be read, `UnreadInputs` has the others' rows.
+
+    `details` adds the column `unfamiliar`, and `heat_maps` is a folder to draw those in.
     """
-    return predict_with(load_model(Path(model).expanduser(), best_device()), images)
+    saved = load_model(Path(model).expanduser(), best_device(device))
+    return predict_with(saved, images, details, heat_maps)
 
 
 def best_device(asked: str = "auto") -> torch.device:
-    return torch.device(
-        asked if asked != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-    )
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if asked not in (valid := ["auto", "cpu", *(["cuda", *gpus] if gpus else [])]):
+        raise InputError(f"device: torch finds no {asked} here. Choose from {listing(valid)}.")
+    return torch.device(asked if asked != "auto" else "cuda" if gpus else "cpu")
 
 
 @torch.no_grad()
 @fast_products()
-def logits_of(saved: SavedModel, squares: Iterator[np.ndarray]) -> np.ndarray:
-    device, side = next(saved.classifier.parameters()).device, saved.preprocessing.image_size
-    outputs = [np.empty((0, len(saved.classes)), np.float32)]
-    while batch := list(itertools.islice(squares, prediction_batch(saved.preprocessing, device))):
-        pixels = torch.from_numpy(
-            np.stack([np.broadcast_to(one, (side, side, 3)) for one in batch])
-        )
-        logits = saved.classifier.eval()(prepare(pixels.to(device), saved.preprocessing))
+def answers_of(saved: SavedModel, squares: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Logits (images, classes), and 1 or 0 (images, 1) for whether each image is unfamiliar."""
+    side, familiar = saved.preprocessing.image_size, saved.handover.familiar
+    size = prediction_batch(saved.preprocessing, saved.device)
+    judge = (saved.members or [saved])[familiar["member"][0] if familiar else 0]
+    outputs, flags = [np.empty((0, len(saved.classes)), np.float32)], [np.empty(0)]
+    while batch := list(itertools.islice(squares, size)):
+        pixels = torch.from_numpy(np.stack([np.broadcast_to(s, (side, side, 3)) for s in batch]))
+        with head_inputs(judge.classifier) as features:
+            logits = saved.classifier.eval()(prepare(pixels.to(saved.device), saved.preprocessing))
         outputs.append(logits.cpu().numpy())
-    return np.concatenate(outputs)
+        is_far = distances(familiar, features[-1]) > familiar["limit"] if familiar else False
+        flags.append(np.broadcast_to(is_far, len(batch)))
+    return np.concatenate(outputs), np.concatenate(flags)[:, None]
 
 
-def predict_with(saved: SavedModel, images: Inputs) -> pd.DataFrame:
+def unfamiliar_notice(paths: list[str], total: int) -> list[str]:
+    if not paths:
+        return []
+    return [
+        f"{len(paths):,} of {plural(total, 'image')} ({len(paths) / total:.0%}) are unfamiliar to "
+        f"the model, where about {FLAGGED_SHARE:.0%} of its own kind would be. Do not trust its "
+        f"answers for {listing(paths, 5)}."
+    ]
+
+
+def predict_with(
+    saved: SavedModel, images: Inputs, details: bool = False, heat_maps: str | Path | None = None
+) -> pd.DataFrame:
     given = [images] if isinstance(images, str | Path) else list(images)
     # A blank would stand for the whole working folder.
     if blank := [at for at, one in enumerate(given, 1) if pd.isna(one) or not str(one).strip()]:
@@ -63,6 +94,7 @@ def predict_with(saved: SavedModel, images: Inputs) -> pd.DataFrame:
         raise InputError("There is no image to classify.")
     named: list[str] = []
     volumes = []
+    drawings = HeatMaps(saved, Path(heat_maps).expanduser()) if heat_maps else None
 
     def squares() -> Iterator[np.ndarray]:
         for path, decoded in zip(paths, decode_files(paths, saved.preprocessing), strict=True):
@@ -72,16 +104,29 @@ def predict_with(saved: SavedModel, images: Inputs) -> pd.DataFrame:
             skipped.update(decoded.skipped)
             for name, slices in decoded.scans.items():
                 named.append(name)
+                if drawings:
+                    drawings.draw(name, [image.image for image in slices])
                 for image in slices:
                     volumes.append(len(named))
                     yield image.image
 
-    logits = logits_of(saved, squares())
+    answers = answers_of(saved, squares())
     for path in sorted(skipped.keys() - set(paths)):
         notify(f"Passed over {path}: {skipped[path]}.")
 
-    logits = metrics.by_volume(logits, np.array(volumes))
-    table = _table(named, logits[first_slices(np.array(volumes))], saved)
+    firsts = first_slices(np.array(volumes))
+    logits, far = (metrics.by_volume(part, np.array(volumes))[firsts] for part in answers)
+    rows, calls = (
+        pd.DataFrame({"path": named}),
+        metrics.calls_of(_decided(saved, logits), saved.multi_label),
+    )
+    table = prediction_table(rows, saved.classes, logits, calls, saved.multi_label)
+    is_unfamiliar = far[:, 0] > 0.5
+    for notice in unfamiliar_notice(rows.path[is_unfamiliar].tolist(), len(rows)):
+        notify(notice)
+    if details:
+        table = table.rename(columns={"unfamiliar": "unfamiliar (class)"})
+        table["unfamiliar"] = is_unfamiliar if saved.handover.familiar else None
     try:
         refuse(problems)
     except InputError as error:
@@ -97,16 +142,32 @@ class UnreadInputs(InputError):
         self.table = table
 
 
-def _table(paths: list[str], logits: np.ndarray, saved: SavedModel) -> pd.DataFrame:
-    classes = np.array(saved.classes)
-    if saved.multi_label:
-        labels = [LABEL_SEPARATOR.join(classes[row > 0]) for row in logits]
-    else:
-        labels = classes[logits.argmax(axis=1)].tolist()
-    table = pd.DataFrame({"path": paths, "label": labels})
-    headers = [f"{name} (class)" if name in table else name for name in saved.classes]
-    chances = pd.DataFrame(metrics.probabilities(logits, saved.multi_label), columns=headers)
-    return pd.concat([table, chances], axis=1)
+class HeatMaps:
+    """A folder with `NAME.heat.png` for each input. Equal names are numbered."""
+
+    def __init__(self, model: SavedModel, folder: Path) -> None:
+        self.model, self.folder = model, folder
+        self.names: Counter[str] = Counter()
+
+    def draw(self, path: str, squares: list[np.ndarray]) -> None:
+        """For the class that is called. Of a volume, on the slice that speaks most for it."""
+        logits, _ = answers_of(self.model, iter(squares))
+        k = _decided(self.model, logits.mean(axis=0, keepdims=True)).argmax()
+        square = squares[metrics.log_odds(logits, self.model.multi_label)[:, k].argmax()]
+        name = Path(path).stem[:LONGEST_NAME]
+        self.names[name.casefold()] += 1
+        number = self.names[name.casefold()]
+        drawn = self.folder / f"{name}.heat{number if number > 1 else ''}.png"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(under_heat(self.model, square, int(k))).save(drawn)
+        except OSError as error:
+            raise InputError(f"heat maps: cannot write {drawn} ({error.strerror}).") from None
+
+
+def _decided(saved: SavedModel, logits: np.ndarray) -> np.ndarray:
+    threshold = saved.handover.threshold
+    return threshold.applied(logits, saved.classes, saved.multi_label) if threshold else logits
 
 
 def _sources(given: list[Path]) -> tuple[list[str], dict[str, str], dict[str, str]]:

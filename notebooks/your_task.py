@@ -24,6 +24,9 @@ methods = None  # None searches. A list, or all, compares those methods on equal
 race = None  # true races the named methods, and trains only the leaders in full
 budget = None  # a search's arithmetic, in TFLOP
 positive_label = None  # the class that sensitivity is about, against the rest
+target_sensitivity = None  # such as 0.9: met on validation, and saved in the model as a threshold
+folds = None  # cross-validate: a number of folds, or domain to leave each site out in turn
+grades = None  # the classes in order, for kappa, if their names are not numbered
 label_column = None  # a header, or a list of 0/1 columns
 domain_column = None
 patient_column = None
@@ -63,6 +66,9 @@ from medlib import studies
 from medlib.page import Page, parameters
 from medlib.search import exhibits
 from medlib.tasks import answer, diagnosis, figures, tables
+from medlib.tasks.folds import cross_validation, sites
+from medlib.validation import figures as checks
+from medlib.validation import measures
 
 study = studies.YourTask(**parameters())
 page = Page(study)
@@ -117,28 +123,45 @@ page.figure("counts", figures.class_counts(study.manifests[0]))
 page.figure("inputs", study.preview())
 
 # %% [markdown]
-# ## Where does the saved model fail?
+# ## What a reviewer will ask
+#
+# These describe the saved model on its test split. With `folds` they describe every image instead,
+# each answered by a model that was chosen and trained without it. `predictions.csv` has those
+# answers, and [the manual](../manual/validation.md) defines each measure.
 
 # %%
-page.figure("confusion", diagnosis.confusion(results))
-page.table("scores_by_domain", diagnosis.by_domain(results))
-page.figure("worst_errors", diagnosis.worst_errors(results))
+page.table("cross_validation", cross_validation(results))
+page.table("sites", sites(results))
+page.table("measures", measures.overall(results.scored))
+page.table("measures_by_class", measures.by_class(results.scored))
+page.figure("curves", checks.curves(results.scored))
+page.table("scores_by_domain", measures.by_domain(results.scored))
+page.table("scores_by_patient", measures.by_patient(results.scored))
+
+# %% [markdown]
+# ## Where does it fail?
+
+# %%
+page.figure("confusion", checks.confusion(results.scored))
+page.figure("worst_errors", study.worst_errors(results))
 
 # %% [markdown]
 # ## Can its probabilities be trusted?
 #
 # A calibrated model is right nine times in ten when it is 90% sure. With two classes or a
-# `positive_label`, a table follows of what another threshold would do. `medlib predict` names the
-# likeliest class, so apply such a threshold to the probabilities that it prints.
+# `positive_label`, a table follows of what another threshold would do. To save one in the model,
+# set `target_sensitivity`.
 
 # %%
-page.figure("calibration", diagnosis.calibration(results))
+page.figure("calibration", checks.calibration(results.scored))
 page.table("threshold", diagnosis.operating_point(results, positive=study.positive_label))
 
 # %% [markdown]
 # ## Before you rely on this
 #
-# - The scores hold for images like the test split's. Another scanner or hospital needs its own.
+# - The scores hold for images like the test split's. Another scanner or hospital needs its own:
+#   `medlib evaluate` scores the model on any labelled table.
+# - `model/card.md` describes the model, with a methods paragraph. `medlib export` writes it as ONNX.
 # - To give the search more, raise `budget` or add `-p preset paper`. `-p dry_run true` shows the
 #   cost first.
 

@@ -15,9 +15,10 @@ from PIL import Image
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import INDEX, Pixels
 from medlib.grid.study import GridStudy
+from medlib.handover import Handover
 from medlib.spec import Preprocessing
 from medlib.store import Record
-from medlib.train import loop
+from medlib.train import loop, restoring
 from medlib.train.turns import finish
 
 CPU = torch.device("cpu")
@@ -35,6 +36,11 @@ class AnyGrid(GridStudy):
 def train(job):
     """Its logits by split, and its record."""
     return finish([loop.train(job, CPU)], CPU)[0]
+
+
+def save_model(job, folder):
+    """Its weights alone, from a training that kept them."""
+    restoring.export(CPU, folder, Handover(), None, job)
 
 
 def striped_image(label_number, rng, side=28):

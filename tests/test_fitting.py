@@ -127,7 +127,7 @@ def test_an_own_network_loads_only_given_its_function(table, quickly, tmp_path):
     pd.testing.assert_frame_equal(
         medlib.load_model(folder, small_network).predict(images), model.predict(images)
     )
-    assert {path.suffix for path in folder.iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in folder.iterdir()} == {".json", ".md", ".safetensors"}
     with pytest.raises(InputError, match="network=function"):
         medlib.load_model(folder)
     with pytest.raises(InputError, match="do not fit the network"):

@@ -7,8 +7,9 @@ from sklearn import metrics as reference
 from sklearn.utils.class_weight import compute_class_weight
 
 from medlib import metrics
-from medlib.tasks.diagnosis import best_threshold, calibration_bins
 from medlib.train.objective import balancing_weights
+from medlib.validation.figures import calibration_bins
+from medlib.validation.thresholds import best_threshold
 
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes")
 seeds = st.integers(0, 10**6)
@@ -89,7 +90,7 @@ def test_calibration_bins_compare_confidence_with_being_right():
     logits = np.log([[0.95, 0.05]] * 4 + [[0.35, 0.65]] * 2)
     table = calibration_bins(logits, np.array([0, 0, 0, 1, 1, 0]))
 
-    np.testing.assert_allclose(table, [[0.65, 0.5, 2], [0.95, 0.75, 4]])
+    np.testing.assert_allclose(table, [[0.65, 0.5, 2, 2], [0.95, 0.75, 4, 4]])
 
 
 def test_class_weights_are_scikit_learns():

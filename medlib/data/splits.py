@@ -34,6 +34,10 @@ def complete_splits(manifest: Manifest) -> Manifest:
     return manifest
 
 
+def with_validation(manifest: Manifest) -> Manifest:
+    return _cut(manifest, 0)
+
+
 def settle_splits(manifest: Manifest, drop_leaks: bool) -> tuple[Manifest, Audit]:
     """The splits that a study uses, and the audit of them before any leak was dropped."""
     audit = Audit(complete_splits(manifest))
@@ -96,19 +100,21 @@ def cap_test_cells(manifest: Manifest, most: int) -> Manifest:
     )
 
 
-def split_table(manifest: Manifest, used: np.ndarray) -> pd.DataFrame:
+def split_table(
+    manifest: Manifest, used: np.ndarray, folds: np.ndarray | None = None
+) -> pd.DataFrame:
     """A row for each image or volume as it was listed: its split, or why it has none.
 
     `used` says of each of the manifest's rows whether any training of the study reads it.
     """
-    rows = manifest.rows.assign(path=as_written(manifest.rows), used=used)
-    unused = manifest.unused.assign(split=manifest.unused.why, used=False)
-    table = pd.concat([part[["line", "path", "split", "used"]] for part in (rows, unused)])
+    rows = manifest.rows.assign(path=as_written(manifest.rows), used=used, fold=folds)
+    unused = manifest.unused.assign(split=manifest.unused.why, used=False, fold=None)
+    table = pd.concat([part[["line", "path", "split", "fold", "used"]] for part in (rows, unused)])
     # A volume has a row for each slice.
     table = table.groupby(["line", "path"], dropna=False, as_index=False).agg(
-        split=("split", "first"), used=("used", "any")
+        split=("split", "first"), fold=("fold", "first"), used=("used", "any")
     )
-    return table.assign(fold=None)[["path", "split", "fold", "used"]]
+    return table.drop(columns="line")
 
 
 def image_table(manifest: Manifest) -> pd.DataFrame:

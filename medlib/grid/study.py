@@ -51,7 +51,10 @@ from medlib.models.methods import BUILT, OWN, STOCK
 from medlib.out import save_model_in
 from medlib.spec import CACHED_COPIES, Augmentation, Recipe, Run, settings
 from medlib.store import Record, best_on_validation
-from medlib.sweep.local import export_model
+from medlib.sweep.finished import Finished
+from medlib.validation.card import Card
+from medlib.validation.handing import handover_of
+from medlib.validation.scored import Scored
 
 PAPER_SEEDS = [42, 73, 666, 777, 1009]
 # The smaller presets sample at the last few of these percentages that keep training sets small,
@@ -273,11 +276,17 @@ class GridStudy(Study):
             raise InputError(f"save_model needs {POOLED!r} among models and 0 among ood_levels.")
         if not (run := best_on_validation(by_seed[0][0], self.records())):
             raise RunError("The pooled model has not been trained. Call run() first.")
-        save_model_in(
-            Path(folder).absolute(),
-            lambda draft: export_model(draft, [run], self.store, self.devices),
-        )
+        save_model_in(Path(folder).absolute(), lambda draft: self.write_model(run, draft))
         return Path(folder)
+
+    def write_model(self, run: Run, folder: Path) -> None:
+        manifest, rows = self.manifest, run.selection.test.indices()
+        scored = manifest.scored(rows)
+        logits = self.store.logits(run.key)[rows.searchsorted(scored)]
+        facts = {"assumes_even_classes": run.recipe.balanced_cells or run.recipe.class_weights}
+        tested = Scored.of(f"{manifest.name}, test split", manifest, scored, logits, **facts)
+        card = Card(manifest, [run], [self.records()[run.key]], tested)
+        Finished([run], self.store, self.devices).save(folder, handover_of(card))
 
     def _cell_number(self, label: str, domain: str) -> int:
         manifest = self.manifest

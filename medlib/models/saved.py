@@ -2,13 +2,14 @@
 
 The folder is the first backbone in timm's format, as training left it. `second/` is the other
 backbone, if there is one, and `method.safetensors` has the weights outside both. A blend is saved
-as its first member, with a folder inside for each of the others.
+as its first member, with a folder inside for each of the others. `card.md` describes it, and
+`training.safetensors` has what it knows of its training images.
 """
 
 import json
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from medlib.errors import InputError, listing
 from medlib.files import publishing
+from medlib.handover import Handover
 from medlib.ledger import MEMBERS
 from medlib.models.backbones import CONFIG, WEIGHTS, read_config, sha256
 from medlib.models.blended import Blended
@@ -46,6 +48,11 @@ class SavedModel:
     backbone_names: list[str]
     blend: Blend | None = None
     members: Sequence["SavedModel"] = ()
+    handover: Handover = field(default_factory=Handover)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.classifier.parameters()).device
 
 
 def blended(members: Sequence[SavedModel], blend: Blend) -> SavedModel:
@@ -57,7 +64,10 @@ def write_model(model: SavedModel, folder: Path) -> None:
     first, *others = model.members or [model]
     for member, name in zip(others, MEMBERS, strict=False):
         _write_one(member, folder / name, {})
-    _write_one(first, folder, {"blend": asdict(model.blend)} if model.blend else {})
+    more = {"blend": asdict(model.blend)} if model.blend else {}
+    if model.handover.seen:
+        more["handover"] = model.handover.write(folder)
+    _write_one(first, folder, more)
 
 
 def _write_one(model: SavedModel, folder: Path, more: dict) -> None:
@@ -84,12 +94,15 @@ def load_model(folder: Path, device: torch.device, own: Callable | None = None) 
     if inside and not (folder / CONFIG).exists():
         raise InputError(f"{folder} is not itself a model. Choose from {listing(inside)}.")
     try:
-        first = _load_one(folder, device, own)
-        if not (stated := read_config(folder)["medlib"].get("blend")):
-            return first
-        blend = Blend(**{name: tuple(values) for name, values in stated.items()})
-        names = MEMBERS[: len(blend.weights) - 1]
-        return blended([first, *(_load_one(folder / name, device) for name in names)], blend)
+        model = _load_one(folder, device, own)
+        about = read_config(folder)["medlib"]
+        if stated := about.get("blend"):
+            blend = Blend(**{name: tuple(values) for name, values in stated.items()})
+            names = MEMBERS[: len(blend.weights) - 1]
+            model = blended([model, *(_load_one(folder / name, device) for name in names)], blend)
+        if stated := about.get("handover"):
+            model = replace(model, handover=Handover.read(folder, stated))
+        return model
     except (OSError, KeyError, ValueError, SafetensorError) as error:
         raise InputError(f"{folder} is not a model that this medlib can open ({error}).") from None
 

@@ -39,8 +39,8 @@ class SmallMapConv(nn.Module):
             maps.flatten(1)[:, None] if single else maps.permute(0, 2, 3, 1).flatten(1, 2)
         )
         if self.out_side == 1:
-            return outputs.view(len(maps), -1, 1, 1)
-        return outputs.view(len(maps), self.out_side, self.out_side, -1).permute(0, 3, 1, 2)
+            return outputs.view(maps.size(0), -1, 1, 1)
+        return outputs.view(maps.size(0), self.out_side, self.out_side, -1).permute(0, 3, 1, 2)
 
     def by_library(self, maps: Tensor) -> Tensor:
         """Where every tap is live, a GPU gains nothing from the forms below."""

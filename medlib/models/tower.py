@@ -125,7 +125,7 @@ def _run_block(
     """A function of the block and not of its number, so that one compilation serves them all."""
     query, key, value = _heads(block, tokens)
     if prompts is not None:
-        _, *extra = (h.expand(len(tokens), -1, -1, -1) for h in _heads(block, prompts[None]))
+        _, *extra = (h.expand(tokens.size(0), -1, -1, -1) for h in _heads(block, prompts[None]))
         key, value = torch.cat([key, extra[0]], dim=2), torch.cat([value, extra[1]], dim=2)
     if class_only:
         tokens, query = tokens[:, :1], query[:, :, :1]

@@ -155,6 +155,10 @@ def rows_where(table: pd.DataFrame, /, **values: Any) -> pd.DataFrame:
     return table
 
 
+def metric_name(metric: str) -> str:
+    return metric.replace("_", " ").replace("auroc", "AUROC")
+
+
 def with_spread(mean: float, sd: float) -> str:
     """In percent."""
     spread = "" if np.isnan(sd) else f" ± {100 * sd:.1f}"

@@ -1,12 +1,12 @@
 """Scores of models on one set of labelled images, ready for their intervals."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from medlib import metrics
-from medlib.report.intervals import Draws, Strata, image_weights
+from medlib.report.intervals import Draws, Estimate, Strata, image_weights
 
 # A model's logits (images, classes) for each seed. None stands for a training that failed.
 BySeed = Sequence[np.ndarray | None]
@@ -32,6 +32,14 @@ class Scorer:
 
     def score(self, metric: str, logits: BySeed) -> Draws:
         return Draws.of(self._values(metrics.METRICS[metric], logits, ()), self.strata(metric))
+
+    def share(self, is_right: np.ndarray, among: np.ndarray) -> Estimate:
+        """Of the images that are `among`, those that are right."""
+        if not among.any():
+            return Estimate(np.nan, np.nan, np.nan)
+        scorer = replace(self, targets=is_right.astype(int), class_count=2).within(among)
+        _, low, high = scorer.score("accuracy", [np.tile([0, 1], (among.sum(), 1))]).estimate()
+        return Estimate(is_right[among].mean(), low, high)
 
     def strata(self, metric: str) -> Strata:
         """Accuracy weighs images alike, and the others classes, or each label's two sides."""

@@ -1,13 +1,16 @@
 """The table of trainings, and tables as files."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
+import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
+from medlib import metrics
+from medlib.data.manifest import LABEL_SEPARATOR
 from medlib.spec import Run
 from medlib.store import Record
 
@@ -76,3 +79,17 @@ def write_latex(table: pd.DataFrame, path: Path) -> None:
     # A row that starts with [ or * would be read as an option of the line break before it.
     latex = latex.replace("\n[", "\n{}[").replace("\n*", "\n{}*")
     path.write_text(latex.replace("±", r"$\pm$").replace("−", "$-$"), encoding="utf-8")
+
+
+def prediction_table(
+    rows: pd.DataFrame,
+    classes: Sequence[str],
+    logits: np.ndarray,
+    calls: np.ndarray,
+    multi_label: bool,
+) -> pd.DataFrame:
+    """`rows`, then the `label` of `calls` (images, classes), and each class's probability."""
+    labels = [LABEL_SEPARATOR.join(np.array(classes)[row]) for row in calls]
+    table = rows.reset_index(drop=True).assign(label=labels)
+    headers = [f"{name} (class)" if name in table else name for name in classes]
+    return table.join(pd.DataFrame(metrics.probabilities(logits, multi_label), columns=headers))

@@ -23,7 +23,7 @@ _LARGE |= {"side_backbone": "resnet50.a1_in1k", "search_rates": True, "image_siz
 # By the kind of device, then by preset. A core of a 2021 processor does 5 TFLOP a minute.
 SCALES: dict[str, dict[str, Values]] = {
     "cpu": {
-        "quick": _SMALL | {"budget": 15, "image_size": 96},
+        "quick": _SMALL | {"budget": 12, "image_size": 96},
         "laptop": _SMALL | {"budget": 80, "image_size": 112},
         "paper": _SMALL | {"budget": 2000, "image_size": 224, "search_rates": True},
     },

@@ -14,6 +14,7 @@ from medlib.search.blend import fit_blend, prior_logits
 from medlib.spec import Run
 from medlib.store import Store
 from medlib.tasks.plan import Entry
+from medlib.tasks.results import validation_answers
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,16 +81,9 @@ class Race:
     def loss(self, run: Run) -> float:
         """On validation, once calibrated. It tells short trainings apart better than a score."""
         if run.key not in self._losses and self.store.record(run.key):
-            logits, targets = validation_answers(run, self.store)
+            logits, targets = validation_answers([run], self.store)
             self._losses[run.key] = fit_blend([logits - learned_prior(run)], targets).loss
         return self._losses.get(run.key, np.inf)
-
-
-def validation_answers(run: Run, store: Store) -> tuple[np.ndarray, np.ndarray]:
-    """Logits and targets, one for each image or volume."""
-    examples = run.selection.validation.examples()
-    scored = examples.scored()
-    return store.logits(run.key, "validation")[scored], examples.targets[scored]
 
 
 def learned_prior(run: Run) -> np.ndarray:

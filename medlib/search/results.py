@@ -9,7 +9,7 @@ from medlib import metrics
 from medlib.models.methods import BUILT
 from medlib.search.blend import best_blend, frequencies, prior_logits, shifted
 from medlib.search.outlook import outlook
-from medlib.search.race import Race, learned_prior, validation_answers
+from medlib.search.race import Race, learned_prior
 from medlib.store import Record
 from medlib.tasks.results import Outcome, TaskResults, outcomes_of, tabulate
 
@@ -55,7 +55,7 @@ def _blended(finalists: list[Outcome]) -> Outcome:
     # A saved model is a backbone by its first member, which should be tuned within its own weights.
     finalists = sorted(finalists, key=lambda one: not BUILT[one.run.model.method].in_place)
     task, store = finalists[0].entry.task, finalists[0].store
-    answers = [validation_answers(one.run, store) for one in finalists]
+    answers = [one.validation_answers for one in finalists]
     priors, targets = [learned_prior(one.run) for one in finalists], answers[0][1]
     places, blend, _ = best_blend([a[0] - p for a, p in zip(answers, priors, strict=True)], targets)
     blend = shifted(blend, -np.dot(blend.weights, [priors[place] for place in places]))

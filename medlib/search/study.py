@@ -24,8 +24,8 @@ from medlib.sweep.devices import has_gpu
 from medlib.sweep.estimate import estimate_seconds
 from medlib.sweep.local import Tally, missing_runs
 from medlib.sweep.progress import Progress
-from medlib.tasks.plan import Entry
-from medlib.tasks.results import TaskResults
+from medlib.tasks.plan import Entry, Task
+from medlib.tasks.results import TaskResults, outcomes_of, tabulate
 from medlib.tasks.study import TASK_PRESETS, TaskStudy
 
 ALL = "all"
@@ -83,20 +83,31 @@ class SearchStudy(TaskStudy):
         return "balanced_accuracy"
 
     @cached_property
-    def course(self) -> Race:
-        [task] = self.tasks
-        return OpenField(self, task, self.budget).race() if self.budget else table_race(self, task)
+    def races(self) -> dict[Task, Race]:
+        return {
+            task: OpenField(self, task, self.budget).race()
+            if self.budget
+            else table_race(self, task)
+            for task in self.trained_tasks
+        }
+
+    def rounds(self) -> list[list[Run]]:
+        """All the races run side by side."""
+        stages = zip(*(race.rounds() for race in self.races.values()), strict=True)
+        return [list(chain(*stage)) for stage in stages]
 
     @cached_property
     def entries(self) -> list[Entry]:
-        return [one.entry for one in self.course.candidates] if self.race else super().entries
+        if not self.race:
+            return super().entries
+        return [one.entry for race in self.races.values() for one in race.candidates]
 
     @property
     def runs(self) -> dict[str, Run]:
         """Of a race, as far as the store has decided it, and from there on with its favourites."""
         if not self.race:
             return super().runs
-        return {run.key: run for runs in self.course.rounds() for run in runs}
+        return {run.key: run for runs in self.rounds() for run in runs}
 
     @property
     def title(self) -> str:
@@ -107,7 +118,8 @@ class SearchStudy(TaskStudy):
     def plan_notes(self) -> list[str]:
         if not self.race:
             return super().plan_notes()
-        course, [task] = self.course, self.tasks
+        [task] = self.tasks
+        course = self.races[task]
         names = listing([one.name for one in course.candidates], 60, "; ")
         rows = course.candidates[0].entry.first.selection
         pool = len(task.manifest.split_rows["train"]) if self.budget else len(rows.train)
@@ -124,7 +136,7 @@ class SearchStudy(TaskStudy):
         if not self.race:
             return super().estimate(missing)
         left, rounds = {run.key for run in missing}, []
-        for runs in self.course.rounds():
+        for runs in self.rounds():
             rounds.append([self._stand_in(run) for run in runs if run.key in left])
             left -= {run.key for run in runs}
         return estimate_seconds(rounds, self.store, self.devices)
@@ -132,21 +144,25 @@ class SearchStudy(TaskStudy):
     def sweep(self) -> Tally:
         if not self.race:
             return super().sweep()
-        tally, course = Tally(), self.course
+        tally = Tally()
         planned = missing_runs(self.runs.values(), self.store)
         # Slurm shows each round's progress itself.
         with Progress(planned) if planned and not self.slurm else nullcontext() as progress:
-            for stage in range(len(course.survivors) + 1):
-                now, *later = course.rounds()[stage:]
+            for stage in range(len(self.rounds())):
+                now, *later = self.rounds()[stage:]
                 if progress:
                     progress.expect(missing_runs(chain(now, *later), self.store))
                 tally |= self.train_missing(now, progress)
         return tally
 
     def score(self, records: dict[str, Record], runs: pd.DataFrame) -> TaskResults:
-        if not self.race:
-            return super().score(records, runs)
-        return results.summarise(self.title, self.course, records, runs)
+        return self.score_on(self.tasks[0], records, runs)
+
+    def score_on(self, task: Task, records: dict[str, Record], runs: pd.DataFrame) -> TaskResults:
+        if self.race:
+            return results.summarise(self.title, self.races[task], records, runs)
+        entries = (entry for entry in self.entries if entry.task is task)
+        return tabulate(self.title, {e: outcomes_of(e, self.store, records) for e in entries}, runs)
 
     def _stand_in(self, run: Run) -> Run:
         """A search times only its favourites, since timing a method costs as much as its heat."""

@@ -11,7 +11,8 @@ from medlib.studies.medvtab import GMoE, MedVTABTables, PromptScaling
 from medlib.studies.organs import ImageCLEF, MedMNISTResampling, MedMNISTViews
 from medlib.studies.patient_shift import PatientShift
 from medlib.studies.polymnist import PolyMNIST, PolyMNISTControl
-from medlib.studies.yours import YourGrid, YourTask
+from medlib.studies.your_grid import YourGrid
+from medlib.studies.your_task import YourTask
 
 STUDIES: dict[str, type[Study]] = {
     study.name: study

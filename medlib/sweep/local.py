@@ -7,17 +7,16 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 from filelock import Timeout
 
 from medlib.errors import RunError, notify
 from medlib.files import keep_if_sound, unseal
-from medlib.spec import Blend, Job, Run
+from medlib.spec import Job, Run
 from medlib.store import Store
 from medlib.sweep.progress import Progress
-from medlib.workers import Worker, cpu_worker, workers_on
+from medlib.workers import Worker, workers_on
 
 CLAIM_WAIT_SECONDS = 0.02
 SMALL_RUNS_PER_GPU = 8
@@ -61,19 +60,6 @@ def export_jobs(runs: Collection[Run], store: Store, devices: list[str]) -> list
     ).failures.values():
         raise RunError(f"The model to save {why}{why.trace}")
     return [run.job(store.root) for run in runs]
-
-
-def export_model(
-    folder: Path,
-    runs: Collection[Run],
-    store: Store,
-    devices: list[str],
-    blend: Blend | None = None,
-) -> None:
-    """Save one run's model, or a blend of some."""
-    jobs = export_jobs(runs, store, devices)
-    with cpu_worker(devices) as worker:
-        worker.ask("export", folder, blend, *jobs)
 
 
 @dataclass

@@ -9,11 +9,19 @@ import pandas as pd
 
 from medlib import metrics
 from medlib.report.intervals import SIZES, Draws, image_weights
-from medlib.report.results import Results, Table, seed_notes, with_interval, with_spread
+from medlib.report.results import (
+    Results,
+    Table,
+    metric_name,
+    seed_notes,
+    with_interval,
+    with_spread,
+)
 from medlib.report.scorer import Scorer
 from medlib.spec import Blend, Run, digest_of
 from medlib.store import Record, Store, best_on_validation
 from medlib.tasks.plan import Entry, Task
+from medlib.validation.scored import Scored
 
 # The accounting behind most of Med-VTAB's "Total Params": VTAB-1k's tasks and their classes.
 PAPER_TASKS, PAPER_CLASSES = 19, 940
@@ -43,7 +51,9 @@ class Outcome:
 
     @property
     def assumes_even_classes(self) -> bool:
-        return bool(self.blend) and self.entry.task.metric != "accuracy"
+        if self.blend:
+            return self.entry.task.metric != "accuracy"
+        return self.run.recipe.class_weights
 
     @property
     def targets(self) -> np.ndarray:
@@ -51,12 +61,35 @@ class Outcome:
 
     @property
     def logits(self) -> np.ndarray:
-        tested = self.run.selection.test.indices()
-        return self.logits_of("test")[tested.searchsorted(self.entry.scored)]
+        tested = self.run.selection.test.indices().searchsorted(self.entry.scored)
+        return _logits(self.runs, "test", self.store, self.blend)[tested]
 
-    def logits_of(self, split: str) -> np.ndarray:
-        logits = [self.store.logits(run.key, split) for run in self.runs]
-        return self.blend.of(logits) if self.blend else logits[0]
+    @property
+    def validation_answers(self) -> tuple[np.ndarray, np.ndarray]:
+        return validation_answers(self.runs, self.store, self.blend)
+
+
+def validation_answers(
+    runs: Sequence[Run], store: Store, blend: Blend | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Logits and targets, one for each image or volume."""
+    examples = runs[0].selection.validation.examples()
+    scored = examples.scored()
+    return _logits(runs, "validation", store, blend)[scored], examples.targets[scored]
+
+
+def _logits(runs: Sequence[Run], split: str, store: Store, blend: Blend | None) -> np.ndarray:
+    logits = [store.logits(run.key, split) for run in runs]
+    return blend.of(logits) if blend else logits[0]
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Its images' answers, the model that was `chosen` for it, and the classes that that lacked."""
+
+    scored: Scored
+    chosen: str
+    untrained: list[str]
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +98,8 @@ class TaskResults(Results):
 
     Row i of `means` is the entry of `outcomes[i]`, which is empty if a seed failed. `draws` has
     each row of `scores` under each bootstrap weighting. `columns` name an entry, and `kinds` say
-    what images each task has. A recording has no `entries` and no `outcomes`.
+    what images each task has. A recording has no `entries` and no `outcomes`. Only `your_task`
+    has its saved model's answers on test, `tested`, and may have `folds`.
     """
 
     means: pd.DataFrame
@@ -76,6 +110,16 @@ class TaskResults(Results):
     kinds: dict[str, str]
     entries: Sequence[Entry] = field(default=(), compare=False)
     outcomes: Sequence[Sequence[Outcome]] = field(default=(), compare=False)
+    tested: Scored | None = field(default=None, compare=False)
+    folds: Mapping[str, Fold] = field(default_factory=dict, compare=False)
+
+    @cached_property
+    def scored(self) -> Scored | None:
+        """The answers that a study reports: out of fold, or else those on its test split."""
+        if not self.folds:
+            return self.tested
+        [name], parts = self.kinds, [fold.scored for fold in self.folds.values()]
+        return Scored.joined(f"{name}, out of fold", parts)
 
     @property
     def axes(self) -> list[str]:
@@ -147,10 +191,6 @@ class TaskResults(Results):
 
 def metric_names(means: pd.DataFrame) -> str:
     return " or ".join(map(metric_name, means.metric.unique()))
-
-
-def metric_name(metric: str) -> str:
-    return metric.replace("_", " ").replace("auroc", "AUROC")
 
 
 def outcomes_of(entry: Entry, store: Store, records: dict[str, Record]) -> list[Outcome | None]:

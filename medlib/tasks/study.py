@@ -145,9 +145,13 @@ class TaskStudy(Study):
     def manifests(self) -> list[Manifest]:
         return [task.manifest for task in self.tasks]
 
+    @property
+    def trained_tasks(self) -> list[Task]:
+        return self.tasks
+
     @cached_property
     def entries(self) -> list[Entry]:
-        return [entry for task in self.tasks for entry in self.entries_of(task)]
+        return [entry for task in self.trained_tasks for entry in self.entries_of(task)]
 
     @property
     def runs(self) -> dict[str, Run]:

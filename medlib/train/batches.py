@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from medlib.errors import RunError
-from medlib.spec import Augmentation, Examples, Job, Preprocessing, Recipe
+from medlib.models.inputs import prepare
+from medlib.spec import Augmentation, Examples, Job, Recipe
 from medlib.train.processor import HELD_BYTES_ON_CPU, has_room
 
-# Larger batches predict no faster and only take memory.
-PREDICTION_PIXELS = {"cpu": 256 * 32 * 32, "cuda": 2048 * 32 * 32}
 # What each of a training image's random numbers in [0, 1) decides.
 WARP, SHIFT, COPY, DRAWS_PER_IMAGE = slice(0, 3), slice(3, 5), 5, 6
 
@@ -71,22 +70,6 @@ def preview(device: torch.device, job: Job) -> np.ndarray:
         images.batch(torch.arange(len(images)), drawn).expand(-1, 3, -1, -1) for drawn in draws
     ]
     return torch.stack(copies).movedim(2, -1).numpy()
-
-
-def prediction_batch(preprocessing: Preprocessing, device: torch.device) -> int:
-    return max(8, PREDICTION_PIXELS[device.type] // preprocessing.input_size**2)
-
-
-def prepare(pixels: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """uint8 (batch, side, side, channels) to floats in [0, 1], (batch, channels, input, input)."""
-    images = pixels.permute(0, 3, 1, 2).float()
-    if preprocessing.scale_by_maximum:
-        images /= images.amax(dim=(1, 2, 3), keepdim=True).clamp_(min=1)
-    else:
-        images /= 255
-    if images.shape[-1] == preprocessing.input_size:
-        return images
-    return functional.interpolate(images, preprocessing.input_size, mode="bilinear")
 
 
 def shift(pixels: Tensor, fraction: float, draws: Tensor) -> Tensor:

@@ -14,9 +14,10 @@ from numpy.lib.format import open_memmap
 from torch import Tensor
 
 from medlib.files import is_sound, keep_if_sound, sealing
+from medlib.models.inputs import prediction_batch
 from medlib.spec import Examples, Job, digest_of, settings, versions
 from medlib.store import Store
-from medlib.train.batches import COPY, WARP, Images, augment, draw, prediction_batch
+from medlib.train.batches import COPY, WARP, Images, augment, draw
 from medlib.train.processor import has_room
 
 # A copy is cut into parts so that several workers can fill it together.

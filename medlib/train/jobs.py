@@ -7,14 +7,17 @@ import torch
 
 from medlib.models.convert import convert
 from medlib.train.batches import preview
-from medlib.train.loop import export, train
+from medlib.train.loop import train
 from medlib.train.pace import measure_pace
 from medlib.train.processor import at_full_speed
+from medlib.train.restoring import explain, export, familiar
 from medlib.train.turns import Work, isolated
 
 AT_ONCE: dict[str, Callable] = {
     "convert": convert,
+    "explain": explain,
     "export": export,
+    "familiar": familiar,
     "preview": preview,
     "pace": measure_pace,
 }

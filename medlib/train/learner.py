@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from medlib import metrics
 from medlib.errors import Diverged
+from medlib.models.inputs import prediction_batch
 from medlib.models.methods import BUILT
 from medlib.models.networks import build
 from medlib.spec import PREDICTED_EFFORT, Examples, Job
 from medlib.train import graphs
-from medlib.train.batches import Images, draw, prediction_batch
+from medlib.train.batches import Images, draw
 from medlib.train.features import Features
 from medlib.train.objective import Objective
 from medlib.train.processor import compile_pays, product_type
@@ -118,7 +119,7 @@ class Learner:
     def _groups(self) -> list[dict]:
         """The optimiser's. `speed` multiplies the learning rate."""
         recipe, undecayed = self.recipe, self.model.undecayed()
-        speed = max((recipe.head_rate or 0) / recipe.learning_rate, 1)
+        speed = max(recipe.head_rate / recipe.learning_rate, 1) if recipe.head_rate else 1
         head = list(self.model.new_head().parameters()) if speed > 1 else []
         apart = {id(weight) for weight in undecayed + head}
         groups: list[dict] = [

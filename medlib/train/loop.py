@@ -2,21 +2,17 @@
 
 import platform
 import time
-from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 import numpy as np
 import timm
 import torch
-from safetensors.torch import load_file
 
 import medlib
 from medlib import metrics
 from medlib.files import sealing
-from medlib.models.networks import build
-from medlib.models.saved import SavedModel, blended, write_model, write_tensors
-from medlib.spec import NUMERICS_VERSION, Blend, Job
+from medlib.models.saved import write_tensors
+from medlib.spec import NUMERICS_VERSION, Job
 from medlib.store import Record, Store
 from medlib.train.checkpoint import Checkpoint
 from medlib.train.learner import Learner
@@ -76,29 +72,6 @@ def _fit(learner: Learner, start: float) -> Work[tuple[dict[str, np.ndarray], Re
         _provenance(device, learner.product_type),
         learner.model.diagnostics(),
     )
-
-
-def restore(device: torch.device, blend: Blend | None, *jobs: Job) -> SavedModel:
-    """Finished runs as one model, from their backbones and the weights that the store kept."""
-    members = [_restore(device, job) for job in jobs]
-    return blended(members, blend) if blend else members[0]
-
-
-def _restore(device: torch.device, job: Job) -> SavedModel:
-    assert job.store
-    spec, preprocessing = job.model, job.recipe.preprocessing
-    # A specialist is shown only the view that it knows.
-    preprocessing = replace(preprocessing, views=job.train.views or preprocessing.views)
-    with torch.random.fork_rng(devices=[]):
-        model = build(spec, len(job.classes), preprocessing.input_size, job.seed, device)
-    model.load_learned(load_file(Store(job.store).weights(job.key)))
-    names = [backbone.name for backbone in spec.backbones]
-    facts = list(job.classes), job.train.targets.ndim == 2, preprocessing
-    return SavedModel(model.eval(), *facts, spec.method, dict(spec.options), names)
-
-
-def export(device: torch.device, folder: Path, blend: Blend | None, *jobs: Job) -> None:
-    write_model(restore(device, blend, *jobs), folder)
 
 
 def _provenance(device: torch.device, product_type: torch.dtype) -> dict[str, str]:

@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from medlib.models.inputs import prediction_batch
 from medlib.spec import SMALLEST_BATCH, Job
-from medlib.train.batches import Images, prediction_batch
+from medlib.train.batches import Images
 from medlib.train.features import Features
 from medlib.train.learner import Learner
 from medlib.train.turns import Work, finish, wait_for

@@ -137,11 +137,11 @@ def test_every_cut_of_the_grid_reads_one_cache_of_features(miniature_task, table
 def judged(miniature, tmp_path, monkeypatch):
     """`your_grid` on invented predictions, right as often as `skill[pooled, split]` says."""
 
-    def export(folder, *_):
+    def export(study, run, folder):
         folder.mkdir(parents=True)
         (folder / "config.json").touch()
 
-    monkeypatch.setattr("medlib.studies.yours.export_model", export)
+    monkeypatch.setattr(YourGrid, "write_model", export)
     data = write_table(tmp_path / "many", grid_rows(train=80, test=40, domains=["a/1", "b"]))
 
     def run(skill, **changes):

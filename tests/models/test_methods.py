@@ -19,7 +19,7 @@ from medlib.tasks.results import total_params
 from medlib.train import loop
 from medlib.train.batches import Images, draw
 from medlib.train.learner import Learner
-from tests.helpers import CPU, train
+from tests.helpers import CPU, save_model, train
 
 ADAPTERS = r"adapters\.|medical_adapters\."
 # For each method and its other forms: the names of the parameters that train, beside the head.
@@ -101,7 +101,7 @@ def test_contract(make_task_job, tmp_path, method, options, intended):
     assert logits["test"].argmax(axis=1).tolist() == tiny.targets.tolist()
     assert record.sizes["trainable"] == sum(weights[name].numel() for name in trained)
 
-    loop.export(CPU, job, tmp_path / "model")
+    save_model(job, tmp_path / "model")
     reloaded = load_model(tmp_path / "model", CPU).classifier
     with torch.no_grad():
         again = reloaded(Images(tiny, job.recipe, CPU).batch(torch.arange(9)))

@@ -14,13 +14,14 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from medlib.errors import InputError
-from medlib.models import convert, vit_files
+from medlib.models import vit_files
 from medlib.models.networks import Networks
 from medlib.models.saved import load_model
 from medlib.models.tower import Tower
 from medlib.studies import YourTask
 from medlib.train import loop
-from tests.helpers import CPU, train
+from medlib.workers import Here, Worker
+from tests.helpers import CPU, save_model, train
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -30,15 +31,7 @@ CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 def in_process(monkeypatch):
     """Converts without starting Python anew. `tiny_vits` covers the real process."""
 
-    def run(command, input, **options):
-        try:
-            converter = getattr(convert, f"convert_{command[-2]}")
-            convert.write_backbone(command[-1], *converter(**json.loads(input)))
-        except SystemExit as refusal:
-            return argparse.Namespace(returncode=1, stderr=refusal.code)
-        return argparse.Namespace(returncode=0)
-
-    monkeypatch.setattr(vit_files.subprocess, "run", run)
+    monkeypatch.setattr(vit_files, "Worker", lambda device: Worker(Here(device)))
 
 
 @pytest.fixture
@@ -226,7 +219,7 @@ def saved_model(parameters, folder, method):
     [run] = YourTask(**parameters, methods=[method], learning_rates=[0.01]).runs.values()
     job = run.job(folder, keep_weights=True)
     train(job)
-    loop.export(CPU, job, folder / "model")
+    save_model(job, folder / "model")
     return job
 
 

@@ -138,7 +138,9 @@ def test_one_seed_speaks_of_its_models_and_never_of_a_method(miniature_task, tab
     grid = make_study()
     store_predictions(grid, lambda run, targets: (targets + (len(targets) < 24)) % 3)
     advice = str(
-        answer.answer(grid.run(), answer.Recommendation("sampled", "multi-domain", {"": None}, "x"))
+        answer.answer(
+            grid.run(), answer.Recommendation("sampled", "multi-domain", {"": None}, "x", [])
+        )
     )
 
     assert "the saved model is ahead of the one trained here with bias" in diagnosis.verdict(

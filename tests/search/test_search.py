@@ -43,7 +43,7 @@ def uneven(settings, tmp_path):
 def invented(study, skill):
     """Runs the race on logits that are `skill(run, split)` strong, in place of trainings."""
     for stage in range(3):
-        for run in study.course.rounds()[stage]:
+        for run in study.rounds()[stage]:
             rng, logits = np.random.default_rng(int(run.key[:8], 16)), {}
             for split in "validation", "test":
                 targets = getattr(run.selection, split).examples().targets
@@ -122,7 +122,7 @@ def test_a_search_spends_its_budget_and_no_more(uneven, budget):
 def test_a_small_budget_keeps_the_favourites_and_names_the_rest(uneven):
     study = YourTask(**uneven, budget=0.002)
 
-    assert [one.name for one in study.course.candidates] == ["full", "cnn"]
+    assert [one.name for one in study.races[study.tasks[0]].candidates] == ["full", "cnn"]
     assert "too small to try full, turned; linear;" in str(study.about_plan())
     assert all(len(run.selection.test) == 260 for run in study.runs.values())
 
@@ -152,7 +152,7 @@ def test_raced_methods_end_in_the_tables_own_trainings(uneven):
     best = invented(raced, skill).best()
 
     assert [member.entry.columns["method"] for member in best.members] == ["lora at 0.003"]
-    assert [len(runs) for runs in raced.course.rounds()] == [24, 6, 2]
+    assert [len(runs) for runs in raced.rounds()] == [24, 6, 2]
     assert best.run.key in table.runs
 
 

@@ -12,8 +12,9 @@ import timm
 
 from medlib.errors import InputError, RunError
 from medlib.studies import MedMNISTViews
-from medlib.sweep import devices, pool
+from medlib.sweep import devices
 from medlib.sweep.local import run_missing
+from medlib.workers import Worker
 from tests.helpers import write_table
 
 pytestmark = pytest.mark.xdist_group("sweep")  # so that `undisturbed` is trained once
@@ -65,7 +66,7 @@ def test_models_learn_and_specialists_cannot_name_an_unseen_class(undisturbed):
 
 def test_a_finished_study_trains_nothing(undisturbed, monkeypatch):
     study, first = undisturbed
-    monkeypatch.delattr(pool.Worker, "ask")
+    monkeypatch.delattr(Worker, "ask")
     again = study.run()
 
     assert first.runs.trained.all()

@@ -9,13 +9,14 @@ from torchvision.transforms.v2 import functional as transforms
 
 from benchmarks import plain_loop
 from medlib.errors import RunError
+from medlib.models.inputs import prepare
 from medlib.spec import Augmentation, Cosine, Preprocessing
 from medlib.train import loop
-from medlib.train.batches import augment, prepare, shift
+from medlib.train.batches import augment, shift
 from medlib.train.learner import Learner
 from medlib.train.processor import product_type
 from tests import helpers
-from tests.helpers import CPU
+from tests.helpers import CPU, save_model
 
 
 def first(examples, count):
@@ -116,7 +117,7 @@ def test_a_saved_model_gives_the_same_logits_in_stock_timm(
         recipe=replace(job.recipe, weight_decay=9),
     )
     logits, _ = train(job)
-    loop.export(CPU, job, tmp_path / "model")
+    save_model(job, tmp_path / "model")
 
     stock = timm.create_model(f"local-dir:{tmp_path}/model", pretrained=True).eval()
     images, _ = plain_loop.load(job.test, 32)

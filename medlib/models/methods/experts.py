@@ -27,11 +27,11 @@ class Gate(nn.Module):
         self.images = 0
 
     def forward(self, general: Tensor, medical: Tensor, cues: list[Tensor]) -> Tensor:
-        logit = self.logit.expand(len(general), -1)
+        logit = self.logit.expand(general.size(0), -1)
         if self.slopes is not None:
             logit = logit + (self.slopes * torch.stack(cues)).sum(dim=0)
         share = logit.sigmoid()
-        if not self.training:
+        if not (self.training or torch.compiler.is_exporting()):
             self.total, self.images = self.total + share.detach().sum(0), self.images + len(share)
         share = share if general.ndim == 2 else share[:, None]
         return share * general + (1 - share) * medical

@@ -22,7 +22,7 @@ class Prompted(Adapted):
 
     def embed(self, images: Tensor) -> Tensor:
         tokens, at = self.tower.embed(images), self.tower.leading
-        prompts = self.prompts[0].expand(len(tokens), -1, -1)
+        prompts = self.prompts[0].expand(tokens.size(0), -1, -1)
         return torch.cat([tokens[:, :at], prompts, tokens[:, at:]], dim=1)
 
     def with_prompts(self, tokens: Tensor, prompts: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class Gated(Prompted):
 
     def features(self, images: Tensor) -> Tensor:
         tokens = self.embed(images)
-        for index, temperature in enumerate(self.temperatures.clamp(0.01, 10)):
+        for index, temperature in enumerate(self.temperatures.clamp(0.01, 10.0)):
             before = tokens[:, self.span]
             tokens = self.tower.block(index, tokens, temperature=temperature)
             if index < len(self.gates):
@@ -83,9 +83,9 @@ class LongTerm(Prompted):
 
     def features(self, images: Tensor) -> Tensor:
         tokens = self.tower.block(0, self.embed(images))
-        cell = tokens.new_zeros(len(tokens) * self.length, self.tower.width)
+        cell = tokens.new_zeros(tokens.size(0) * self.length, self.tower.width)
         for index in range(1, self.tower.depth):
-            prompts, past = self.prompts[index].expand(len(tokens), -1, -1), tokens[:, self.span]
+            prompts, past = self.prompts[index].expand(tokens.size(0), -1, -1), tokens[:, self.span]
             if self.spatial:
                 past = past + tokens[:, self.span.stop :].mean(dim=1, keepdim=True)
             if self.lstm:

@@ -1,0 +1,169 @@
+"""Score a saved model on labelled images."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from medlib import metrics
+from medlib.data.manifest import UNNAMED, Manifest
+from medlib.errors import InputError, listing, plural
+from medlib.models.heat import under_heat
+from medlib.models.saved import SavedModel
+from medlib.out import Out
+from medlib.predict import answers_of, unfamiliar_notice
+from medlib.report.results import Notes, Shown, Table, metric_name, with_interval
+from medlib.report.tables import write_csv
+from medlib.validation import figures, measures
+from medlib.validation.scored import Scored
+from medlib.validation.seen import seen_rows
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation(Shown):
+    """`scored.rows` also has `unfamiliar`, `seen_image`, `seen_patient` and `patient`.
+
+    `unknown` counts the images of each label that the model does not know.
+    """
+
+    model: SavedModel
+    scored: Scored
+    unknown: dict[str, int]
+
+    @classmethod
+    def of(cls, model: SavedModel, manifest: Manifest) -> "Evaluation":
+        manifest, targets, unknown = _in_models_terms(model, manifest)
+        rows = manifest.scored(np.arange(len(manifest.rows)))
+        pixels, handover = np.load(manifest.pixels, mmap_mode="r"), model.handover
+        logits, is_far = answers_of(model, (pixels[at] for at in manifest.rows.position))
+        if manifest.volumes is not None:
+            logits, is_far = (metrics.by_volume(x, manifest.volumes) for x in (logits, is_far))
+        facts = {"classes": tuple(model.classes), "targets": targets[rows]}
+        facts |= {"threshold": handover.threshold, "grades": handover.grades}
+        facts["assumes_even_classes"] = handover.assumes_even_classes
+        scored = Scored.of(manifest.name, manifest, rows, logits[rows], **facts)
+        more = manifest.rows[["patient"]].assign(unfamiliar=is_far[:, 0] > 0.5)
+        more = more.join(seen_rows(manifest, handover.seen).add_prefix("seen_"))
+        return cls(model, replace(scored, rows=scored.rows.join(more)), unknown)
+
+    def as_json(self) -> dict[str, Any]:
+        """What these images leave undefined is None."""
+        facts: dict[str, Any] = {"images": len(self.scored)}
+        for name, estimate in measures.estimates(self.scored).items():
+            score, low, high = (None if np.isnan(part) else float(part) for part in estimate)
+            facts |= {name: score, f"{name}_interval": (low, high)}
+        return facts | self._named | {"unknown_labels": self.unknown}
+
+    def warnings(self) -> list[str]:
+        rows, lines = self.scored.rows, []
+        if self.unknown:
+            counts = [f"{name} ({plural(n, 'image')})" for name, n in self.unknown.items()]
+            lines.append(f"Not scored, since the model does not know them: {listing(counts)}.")
+        if not self.model.handover.seen:
+            lines.append("This model keeps no record of its training, so no overlap was checked.")
+        for kind in "image", "patient":
+            if names := self._named[f"seen_{kind}s"]:
+                lines.append(
+                    f"The model was trained or chosen on {plural(len(names), kind)} here, so these "
+                    f"scores may be too high: {listing(names, 5)}."
+                )
+        if 0 < (is_new := ~(rows.seen_image | rows.seen_patient)).sum() < len(rows):
+            metric = self.scored.metric
+            score = with_interval(*self.scored.within(is_new).estimate(metric)) or "undefined"
+            others = plural(is_new.sum(), "other image")
+            lines.append(f"On the {others}, the {metric_name(metric)} (%) is {score}.")
+        return lines + unfamiliar_notice(self._named["unfamiliar_images"], len(rows))
+
+    def parts(self) -> Sequence[Notes | Table]:
+        return list(self._tables.values())
+
+    def save(self, out: Out) -> None:
+        """The tables and figures that `your_task`'s page has."""
+        scored, model = self.scored, self.model
+
+        def explain(squares: np.ndarray, classes: np.ndarray) -> np.ndarray:
+            return np.stack([under_heat(model, *p) for p in zip(squares, classes, strict=True)])
+
+        exhibits = self._tables | {
+            "confusion": figures.confusion(scored),
+            "curves": figures.curves(scored),
+            "calibration": figures.calibration(scored),
+            "worst_errors": figures.worst_errors(scored, explain),
+            "warnings": Notes("Warnings:", lines) if (lines := self.warnings()) else None,
+        }
+        with out:
+            write_csv(scored.predictions(), out.draft / "predictions.csv")
+            write_csv(scored.listed_errors(), out.draft / "errors.csv")
+            for name, exhibit in exhibits.items():
+                if exhibit:
+                    exhibit.save(out.draft, name)
+            out.replace_results(finished=True)
+
+    @cached_property
+    def _tables(self) -> dict[str, Any]:
+        tables = {
+            "measures": measures.overall(self.scored),
+            "sensitivity": measures.at_threshold(self.scored),
+            "measures_by_class": measures.by_class(self.scored),
+            "scores_by_domain": measures.by_domain(self.scored),
+            "scores_by_patient": measures.by_patient(self.scored),
+        }
+        return {name: table for name, table in tables.items() if table}
+
+    @cached_property
+    def _named(self) -> dict[str, list[str]]:
+        rows = self.scored.rows.sort_values("position")
+        known = rows[rows.seen_patient].drop_duplicates("patient")
+        unnamed = known.patient.str.startswith(UNNAMED)
+        return {
+            "seen_images": rows.path[rows.seen_image].tolist(),
+            "seen_patients": known.patient.mask(unnamed, "the patient of " + known.path).tolist(),
+            "unfamiliar_images": rows.path[rows.unfamiliar].tolist(),
+        }
+
+
+def reserved(folder: Path) -> Out:
+    """An evaluation would take the place of a study's results, its model among them."""
+    if Out(folder).holds_a_study:
+        raise InputError(f"out: {folder} has a study's results. Choose another folder.")
+    return Out(folder)
+
+
+def _in_models_terms(
+    model: SavedModel, manifest: Manifest
+) -> tuple[Manifest, np.ndarray, dict[str, int]]:
+    """The rows that it can be scored on, their targets, and the counts of the other labels."""
+    if manifest.multi_label and not model.multi_label:
+        raise InputError(f"{manifest.name} has several labels an image, and the model gives one.")
+    manifest = replace(manifest, multi_label=model.multi_label)
+    places = pd.Index(model.classes).get_indexer(manifest.classes)
+    names, is_known = np.array(manifest.classes), places >= 0
+    _refuse_misspelt(model.classes, names[is_known].tolist(), names[~is_known].tolist())
+    if model.multi_label:
+        counts = (manifest.targets == 1).sum(axis=0)
+        targets = np.zeros((len(manifest.rows), len(model.classes)), np.int8)
+        targets[:, places[is_known]] = manifest.targets[:, is_known]
+    else:
+        counts, targets = (
+            np.bincount(manifest.targets, minlength=len(names)),
+            places[manifest.targets],
+        )
+        manifest, targets = manifest.with_rows(manifest.rows[targets >= 0]), targets[targets >= 0]
+    unknown = zip(names[~is_known].tolist(), counts[~is_known].tolist(), strict=True)
+    return manifest, targets, dict(unknown)
+
+
+def _refuse_misspelt(classes: list[str], known: list[str], unknown: list[str]) -> None:
+    """Leaving out one of the model's own classes, spelt otherwise, would give a wrong score."""
+    problem = f"The model knows {listing(classes)}, and not {listing(unknown)}."
+    if unknown and not known:
+        raise InputError(problem)
+    unused = {name.casefold(): name for name in classes if name not in known}
+    for name in unknown:
+        for near in difflib.get_close_matches(name.casefold(), unused, n=1, cutoff=0.7):
+            raise InputError(f"{problem} If {name!r} is {unused[near]!r}, write it so.")

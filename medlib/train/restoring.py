@@ -1,0 +1,79 @@
+"""Finished runs as a model, from their backbones and the weights that the store kept."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from medlib.handover import Handover
+from medlib.models.classifier import Classifier
+from medlib.models.familiar import FEWEST_IMAGES, describe, head_inputs
+from medlib.models.heat import under_heat
+from medlib.models.inputs import prediction_batch
+from medlib.models.networks import build
+from medlib.models.saved import SavedModel, blended, write_model
+from medlib.spec import Blend, Examples, Job
+from medlib.store import Store
+from medlib.train.learner import Learner
+
+# Of each split, enough to tell what is familiar.
+MOST_DESCRIBED_IMAGES = 500
+
+
+def restore(device: torch.device, blend: Blend | None, *jobs: Job) -> SavedModel:
+    members = [_restore(device, job) for job in jobs]
+    return blended(members, blend) if blend else members[0]
+
+
+def export(
+    device: torch.device, folder: Path, handover: Handover, blend: Blend | None, *jobs: Job
+) -> None:
+    write_model(replace(restore(device, blend, *jobs), handover=handover), folder)
+
+
+def explain(
+    device: torch.device, squares: np.ndarray, ks: Sequence[int], blend: Blend | None, *jobs: Job
+) -> np.ndarray:
+    model = restore(device, blend, *jobs)
+    return np.stack([under_heat(model, *pair) for pair in zip(squares, ks, strict=True)])
+
+
+@torch.no_grad()
+def familiar(device: torch.device, job: Job) -> dict[str, np.ndarray]:
+    """Empty where there are too few images to say what is usual."""
+    if min(len(job.train), len(job.validation)) < FEWEST_IMAGES:
+        return {}
+    learner = Learner(replace(job, plain=True), device)
+    _load_learned(learner.model.eval(), job)
+
+    def features(examples: Examples) -> np.ndarray:
+        # Rows are in the order of their digests, so the first are a fair sample.
+        rows = torch.arange(min(len(examples), MOST_DESCRIBED_IMAGES), device=device)
+        images = learner.inputs(examples)
+        with head_inputs(learner.model) as batches:
+            for batch in rows.split(prediction_batch(job.recipe.preprocessing, device)):
+                learner.forward(images.batch(batch))
+        return np.concatenate(batches or [np.empty((0, 0))])
+
+    train = features(job.train)
+    return describe(train, features(job.validation)) if len(train) else {}
+
+
+def _restore(device: torch.device, job: Job) -> SavedModel:
+    spec, preprocessing = job.model, job.recipe.preprocessing
+    # A specialist is shown only the view that it knows.
+    preprocessing = replace(preprocessing, views=job.train.views or preprocessing.views)
+    with torch.random.fork_rng(devices=[]):
+        model = build(spec, len(job.classes), preprocessing.input_size, job.seed, device)
+    _load_learned(model, job)
+    names = [backbone.name for backbone in spec.backbones]
+    facts = list(job.classes), job.train.targets.ndim == 2, preprocessing
+    return SavedModel(model.eval(), *facts, spec.method, dict(spec.options), names)
+
+
+def _load_learned(model: Classifier, job: Job) -> None:
+    assert job.store
+    model.load_learned(load_file(Store(job.store).weights(job.key)))

@@ -1,0 +1,1 @@
+"""One model on labelled images: the measures that reviewers expect, their figures, and its card."""
