@@ -38,7 +38,7 @@ def folds(data: Path, scratch: Path, name: str) -> str:
 
 
 def skin(data: Path, scratch: Path, preset: str) -> str:
-    """Melanoma at a target of 0.9, and the shares of its test split and BRISC's that are flagged."""
+    """Melanoma at a target of 0.9, and the flagged shares of its test split and BRISC's."""
     options = {"store": scratch / "store", "device": "cpu"}
     skin = medlib.load(lesions(data, scratch, 0), **options)
     model = medlib.fit(skin, preset=preset, positive_label="mel", target_sensitivity=0.9)

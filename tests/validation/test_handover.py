@@ -145,13 +145,13 @@ def test_the_commands_evaluate_and_draw(study, model, rows, tmp_path):
 def test_a_heat_map_peaks_on_the_mark_only_if_the_model_learned_it(
     miniature_task, tiny_resnet, tmp_path, family
 ):
-    """Every image has a black and a white patch. A third is red where it is the mark, or blue."""
-    rng, side, size, corners, images = np.random.default_rng(0), 48, 9, [], []
+    """Every image has a black and a white patch, which stand out more than the red mark."""
+    rng, side, size, corners, images = np.random.default_rng(0), 48, 11, [], []
     for number in range(500):
         images.append(pixels := rng.integers(90, 150, (side, side, 3), np.uint8))
         places = rng.integers(0, side - size, (3, 2))
-        colours = [10] * 3, [250] * 3, [230, 60, 60] if number % 2 else [60, 60, 230]
-        for (top, left), colour in zip(places, colours, strict=True):
+        colours = [10] * 3, [250] * 3, [200, 80, 80]
+        for (top, left), colour in zip(places[: 2 + number % 2], colours, strict=False):
             pixels[top : top + size, left : left + size] = colour
         corners.append(places[-1])
         (folder := tmp_path / "marks" / ("plain", "marked")[number % 2]).mkdir(
@@ -162,7 +162,7 @@ def test_a_heat_map_peaks_on_the_mark_only_if_the_model_learned_it(
     settings = miniature_task | {"image_size": side, "epochs": 25, "workers": 0, "out": None}
     settings["learning_rates"] = [0.003]
     if family == "cnn":
-        settings |= {"backbone": tiny_resnet, "learning_rates": [0.02]}
+        settings |= {"backbone": tiny_resnet, "learning_rates": [0.01]}
     fitted = medlib.fit(tmp_path / "marks", "full", **settings)
     model = load_model(fitted.save(tmp_path / "model"), CPU)
 
