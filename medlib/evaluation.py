@@ -1,6 +1,7 @@
 """Score a saved model on labelled images."""
 
 import difflib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +14,7 @@ import pandas as pd
 from medlib import metrics
 from medlib.data.manifest import UNNAMED, Manifest
 from medlib.errors import InputError, listing, plural
+from medlib.ledger import ABOUT, PLAN, Ledger
 from medlib.models.heat import under_heat
 from medlib.models.saved import SavedModel
 from medlib.out import Out
@@ -26,7 +28,7 @@ from medlib.validation.seen import seen_rows
 
 @dataclass(frozen=True, repr=False)
 class Evaluation(Shown):
-    """`scored.rows` also has `unfamiliar`, `seen_image`, `seen_patient` and `patient`.
+    """`scored.rows` also has `patient`, `unfamiliar` and the columns of `seen_rows`.
 
     `unknown` counts the images of each label that the model does not know.
     """
@@ -36,8 +38,11 @@ class Evaluation(Shown):
     unknown: dict[str, int]
 
     @classmethod
-    def of(cls, model: SavedModel, manifest: Manifest) -> "Evaluation":
+    def of(cls, model: SavedModel, manifest: Manifest, flags: Sequence[str] = ()) -> "Evaluation":
+        """Given the table's columns of `flags`, a class with no column is unknown, not absent."""
         manifest, targets, unknown = _in_models_terms(model, manifest)
+        if flags and model.multi_label:
+            targets[:, ~np.isin(model.classes, flags)] = -1
         rows = manifest.scored(np.arange(len(manifest.rows)))
         pixels, handover = np.load(manifest.pixels, mmap_mode="r"), model.handover
         logits, is_far = answers_of(model, (pixels[at] for at in manifest.rows.position))
@@ -48,7 +53,7 @@ class Evaluation(Shown):
         facts["assumes_even_classes"] = handover.assumes_even_classes
         scored = Scored.of(manifest.name, manifest, rows, logits[rows], **facts)
         more = manifest.rows[["patient"]].assign(unfamiliar=is_far[:, 0] > 0.5)
-        more = more.join(seen_rows(manifest, handover.seen).add_prefix("seen_"))
+        more = more.join(seen_rows(manifest, handover.seen))
         return cls(model, replace(scored, rows=scored.rows.join(more)), unknown)
 
     def as_json(self) -> dict[str, Any]:
@@ -63,9 +68,13 @@ class Evaluation(Shown):
         rows, lines = self.scored.rows, []
         if self.unknown:
             counts = [f"{name} ({plural(n, 'image')})" for name, n in self.unknown.items()]
-            lines.append(f"Not scored, since the model does not know them: {listing(counts)}.")
-        if not self.model.handover.seen:
+            lines.append(f"Labels that the model does not know are not scored: {listing(counts)}.")
+        if self.scored.multi_label and (lacking := measures.lacking(self.scored)):
+            lines.append(f"No image here is labelled {lacking}.")
+        if not (seen := self.model.handover.seen):
             lines.append("This model keeps no record of its training, so no overlap was checked.")
+        elif len(seen["patients"]) and not rows.has_patient.any():
+            lines.append("These images name no patient, so shared patients were not looked for.")
         for kind in "image", "patient":
             if names := self._named[f"seen_{kind}s"]:
                 lines.append(
@@ -118,8 +127,8 @@ class Evaluation(Shown):
     @cached_property
     def _named(self) -> dict[str, list[str]]:
         rows = self.scored.rows.sort_values("position")
-        known = rows[rows.seen_patient].drop_duplicates("patient")
-        unnamed = known.patient.str.startswith(UNNAMED)
+        known = rows[rows.seen_patient].drop_duplicates(["patient", "unit"])
+        unnamed = known.patient.str.startswith(UNNAMED) | (known.patient == "")
         return {
             "seen_images": rows.path[rows.seen_image].tolist(),
             "seen_patients": known.patient.mask(unnamed, "the patient of " + known.path).tolist(),
@@ -129,7 +138,7 @@ class Evaluation(Shown):
 
 def reserved(folder: Path) -> Out:
     """An evaluation would take the place of a study's results, its model among them."""
-    if Out(folder).holds_a_study:
+    if {ABOUT, PLAN} & Ledger.of(folder).results.keys():
         raise InputError(f"out: {folder} has a study's results. Choose another folder.")
     return Out(folder)
 
@@ -166,4 +175,5 @@ def _refuse_misspelt(classes: list[str], known: list[str], unknown: list[str]) -
     unused = {name.casefold(): name for name in classes if name not in known}
     for name in unknown:
         for near in difflib.get_close_matches(name.casefold(), unused, n=1, cutoff=0.7):
-            raise InputError(f"{problem} If {name!r} is {unused[near]!r}, write it so.")
+            if re.findall(r"\d+", name) == re.findall(r"\d+", near):
+                raise InputError(f"{problem} If {name!r} is {unused[near]!r}, write it so.")

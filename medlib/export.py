@@ -38,7 +38,11 @@ def write_onnx(model: SavedModel, path: Path) -> None:
         raise InputError(f"{path} must end in .onnx.")
     if path.exists() and not _is_ours(path):
         raise InputError(f"{path} is not an export of medlib's. Move it, or choose another name.")
-    graph = _graph(model)
+    try:
+        graph = _graph(model)
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise RunError(f"torch cannot export this network: {cause}") from error
     onnx.helper.set_model_props(graph, {k: json.dumps(v) for k, v in _facts(model).items()})
     try:
         with publishing(path) as partial:

@@ -11,8 +11,6 @@ from medlib.errors import notify
 
 # Reading a larger cache through at every start would take minutes, so its date vouches for it.
 MOST_BYTES_REREAD = 2**30
-# In letters. A name may have 255 bytes, and a letter up to four.
-LONGEST_NAME = 60
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from medlib import metrics
-from medlib.files import publishing
+from medlib.files import checksum, publishing
 from medlib.ledger import CARD, TRAINING
 
 
@@ -57,6 +57,7 @@ class Handover:
             partial.write_text(self.card, encoding="utf-8")
         return {
             "threshold": self.threshold and asdict(self.threshold),
+            "card": checksum(folder / CARD),
             "grades": self.grades,
             "assumes_even_classes": self.assumes_even_classes,
         }

@@ -103,7 +103,10 @@ def model_files(folder: Path) -> list[str]:
     except (OSError, KeyError, TypeError, ValueError):
         return []
     names = list(WEIGHT_FILES if len(about["backbones"]) > 1 else WEIGHT_FILES[:3])
-    names += (CARD, TRAINING) if "handover" in about else ()
+    if handover := about.get("handover"):
+        # A card that someone has added to is theirs.
+        is_ours = (folder / CARD).is_file() and checksum(folder / CARD) == handover["card"]
+        names += [TRAINING, CARD] if is_ours else [TRAINING]
     members = MEMBERS[: len(about["blend"]["weights"]) - 1] if "blend" in about else ()
     inside = [f"{member}/{name}" for member in members for name in model_files(folder / member)]
     return [name for name in names if (folder / name).is_file()] + inside

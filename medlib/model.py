@@ -51,11 +51,13 @@ class Model(Shown):
         given = data.parameters if isinstance(data, Dataset) else {"data": data}
         study = YourTask(**given | parameters)
         out = reserved(study.out) if parameters.get("out") else None
-        manifest = study.open(study.data[0] if study.data else None, self._saved.preprocessing)
+        place = study.data[0] if study.data else None
+        manifest = study.open(place, self._saved.preprocessing, isinstance(data, Dataset))
         if isinstance(data, Dataset):
             data.check(manifest := study.settle(manifest))
             manifest = manifest.with_rows(manifest.rows[manifest.rows.split == "test"])
-        evaluation = Evaluation.of(self._saved, manifest)
+        flags = study.label_column if isinstance(study.label_column, list) else ()
+        evaluation = Evaluation.of(self._saved, manifest, flags)
         for warning in evaluation.warnings():
             notify(warning)
         if out:

@@ -50,10 +50,6 @@ class Out(contextlib.AbstractContextManager):
             whole = " Its earlier results are unchanged." if self.had_results else ""
             raise RunError(f"{error}. {self.folder} could not be written.{whole}") from error
 
-    @property
-    def holds_a_study(self) -> bool:
-        return ABOUT in Ledger.of(self.folder).results
-
     def abandon(self) -> None:
         """Let the folder go, and with it whatever has not been published."""
         if self._lock.is_locked and not self._ready.exists():
@@ -89,7 +85,7 @@ class Out(contextlib.AbstractContextManager):
             self._move_in()
         shutil.rmtree(self.draft, ignore_errors=True)
         self.draft.mkdir()
-        self.had_results = self.holds_a_study
+        self.had_results = ABOUT in Ledger.of(self.folder).results
         self._replaces, self._published = None, set()
 
     def _publish(self) -> None:

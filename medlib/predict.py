@@ -1,7 +1,7 @@
 """Classify images with a saved model, preprocessed as its training images were."""
 
 import itertools
-from collections import Counter
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -12,10 +12,9 @@ from PIL import Image
 
 from medlib import metrics
 from medlib.data.pixels import decode_files, refuse
-from medlib.data.readers.decode import files_under, is_dicom, is_image
+from medlib.data.readers.decode import HEAT_MAP, files_under, is_dicom, is_image
 from medlib.data.readers.folders import NOT_AN_IMAGE
 from medlib.errors import InputError, listing, notify, plural
-from medlib.files import LONGEST_NAME
 from medlib.models.familiar import FLAGGED_SHARE, distances, head_inputs
 from medlib.models.heat import under_heat
 from medlib.models.inputs import prediction_batch, prepare
@@ -94,7 +93,7 @@ def predict_with(
         raise InputError("There is no image to classify.")
     named: list[str] = []
     volumes = []
-    drawings = HeatMaps(saved, Path(heat_maps).expanduser()) if heat_maps else None
+    drawings = HeatMaps(saved, Path(heat_maps).expanduser(), paths) if heat_maps else None
 
     def squares() -> Iterator[np.ndarray]:
         for path, decoded in zip(paths, decode_files(paths, saved.preprocessing), strict=True):
@@ -143,23 +142,20 @@ class UnreadInputs(InputError):
 
 
 class HeatMaps:
-    """A folder with `NAME.heat.png` for each input. Equal names are numbered."""
+    """A folder with `NAME.heat.png` for each input, laid out as the inputs' own folders are."""
 
-    def __init__(self, model: SavedModel, folder: Path) -> None:
+    def __init__(self, model: SavedModel, folder: Path, inputs: list[str]) -> None:
         self.model, self.folder = model, folder
-        self.names: Counter[str] = Counter()
+        self.root = os.path.commonpath([os.path.dirname(os.path.abspath(p)) for p in inputs])  # noqa: PTH100, PTH120
 
     def draw(self, path: str, squares: list[np.ndarray]) -> None:
         """For the class that is called. Of a volume, on the slice that speaks most for it."""
         logits, _ = answers_of(self.model, iter(squares))
         k = _decided(self.model, logits.mean(axis=0, keepdims=True)).argmax()
         square = squares[metrics.log_odds(logits, self.model.multi_label)[:, k].argmax()]
-        name = Path(path).stem[:LONGEST_NAME]
-        self.names[name.casefold()] += 1
-        number = self.names[name.casefold()]
-        drawn = self.folder / f"{name}.heat{number if number > 1 else ''}.png"
+        drawn = self.folder / (os.path.relpath(path, self.root) + HEAT_MAP)
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            drawn.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(under_heat(self.model, square, int(k))).save(drawn)
         except OSError as error:
             raise InputError(f"heat maps: cannot write {drawn} ({error.strerror}).") from None

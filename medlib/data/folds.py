@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from medlib.data.manifest import Manifest, scramble
+from medlib.data.manifest import BLANK_DOMAIN, Manifest, scramble
 from medlib.data.splits import with_validation
 from medlib.errors import InputError, listing, plural
 
@@ -17,7 +17,7 @@ def fold_of_rows(manifest: Manifest, folds: int | str) -> np.ndarray:
         return (1 + _stratified(manifest, folds)).astype(str)
     if len(set(manifest.domains) - {""}) < 2:
         raise InputError("folds: to leave each domain out, the data needs two domains or more.")
-    if blank := (manifest.rows.domain == "").sum():
+    if blank := manifest.rows.domain.isin(["", BLANK_DOMAIN]).sum():
         raise InputError(f"folds: the domain is blank for {plural(blank, 'image')}.")
     return manifest.rows.domain.to_numpy(str)
 

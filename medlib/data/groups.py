@@ -3,6 +3,7 @@
 A grouping is a uint64 for each row. Equal numbers are one group, and 0 is in none.
 """
 
+import hashlib
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -29,6 +30,15 @@ def spelling_free(name: str) -> str:
     # Numbers stay apart, or 1-11 would be 11-1.
     parts = re.findall(r"\d+|[^\W\d_]+", name)
     return "".join(f"<{part.lstrip('0')}>" if part.isdigit() else part for part in parts)
+
+
+def hash_of_id(name: str) -> int:
+    """0 for no ID."""
+    return short_hash(plain.encode()) if (plain := spelling_free(name)) else 0
+
+
+def short_hash(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
 def grouping_of(names: pd.Series) -> np.ndarray:

@@ -22,6 +22,7 @@ SPLITS = ("train", "validation", "test")
 LABEL_SEPARATOR, UNCERTAIN = "|", "?"
 # Starts a patient that is only a hash. A short ID can be guessed from one, so it is never shown.
 UNNAMED = "unnamed "
+BLANK_DOMAIN = "(blank)"
 UNUSED = ["path", "line", "why"]
 
 

@@ -4,11 +4,13 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-from medlib.files import LONGEST_NAME
 from medlib.grid.answer import Recommendation, finalists, recommend
 from medlib.grid.results import GridResults
 from medlib.grid.study import GridStudy
 from medlib.ledger import MODEL_FILES
+
+# A folder's name may have 255 bytes, and a letter up to four.
+LONGEST_NAME = 60
 
 
 class YourGrid(GridStudy):

@@ -111,11 +111,10 @@ class YourTask(SearchStudy):
     def plan_notes(self) -> list[str]:
         if not self.folds:
             return super().plan_notes()
-        how = "domains left out in turn" if self.folds == BY_DOMAIN else "folds by patient"
         return [
             *super().plan_notes(),
-            f"All of that is repeated in each of {len(self.fold_tasks)} {how}, which are cut from "
-            "all the images, whatever their split.",
+            f"All of that is repeated in each of {self._folds_in_words}, which are cut from the "
+            "images of every split.",
         ]
 
     def split_table(self, manifest: Manifest) -> pd.DataFrame:
@@ -160,7 +159,12 @@ class YourTask(SearchStudy):
         assert best and tested
         records = [member.record for member in best.members or [best]]
         candidates = sum(entry.task is best.entry.task for entry in self.entries)
-        more = best.blend, candidates, results.scored if results.folds else None
+        more = (
+            best.blend,
+            candidates,
+            results.scored if results.folds else None,
+            self._folds_in_words,
+        )
         return handover_of(Card(self.manifests[0], best.runs, records, tested, *more))
 
     @property
@@ -186,6 +190,11 @@ class YourTask(SearchStudy):
     def _fold_of_rows(self) -> np.ndarray:
         assert self.folds
         return fold_of_rows(self.manifests[0], self.folds)
+
+    @property
+    def _folds_in_words(self) -> str:
+        how = "domains left out in turn" if self.folds == BY_DOMAIN else "grouped, stratified folds"
+        return f"{len(self.fold_tasks)} {how}"
 
     @property
     def _positive(self) -> int:

@@ -3,8 +3,10 @@
 import numpy as np
 import pandas as pd
 
+from medlib.report.intervals import Estimate
 from medlib.report.results import Notes, Table, metric_name, with_interval
 from medlib.tasks.diagnosis import verdict
+from medlib.tasks.folds import mean_of_folds
 from medlib.tasks.results import Outcome, TaskResults
 from medlib.validation import measures
 from medlib.validation.card import thin_classes
@@ -15,19 +17,22 @@ def answer(results: TaskResults) -> Notes | None:
     best, tested, scored = results.best(), results.tested, results.scored
     if not (best and tested and scored):
         return None
-    sentences = [_beside_trivial("The saved model's test", tested)]
+    sentences = [_beside_trivial("The saved model's test", tested, tested.estimate(tested.metric))]
     if results.folds:
         subject = f"Over {len(results.folds)} folds, the cross-validated"
-        sentences.insert(0, _beside_trivial(subject, scored))
+        estimate = scored.estimate(scored.metric)
+        if scored.metric == "auroc":  # pooling would rank one model's logits against another's
+            subject, estimate = f"Over {len(results.folds)} folds, the mean", mean_of_folds(results)
+        sentences.insert(0, _beside_trivial(subject, scored, estimate))
     headline, *lines = sentences
-    if got := measures.at_threshold(tested):
-        lines.append(f"{got.headline} The scores above are at that threshold.")
-    lines += filter(None, [_members(best) if best.blend else verdict(results)])
+    if got := measures.at_threshold(scored):
+        lines.append(f"{got.headline} The scores above apply it.")
+    lines += filter(None, [_members(best) if best.blend else _verdict(results)])
     return Notes(headline, [*lines, *thin_classes(scored), _probabilities(best)])
 
 
-def _beside_trivial(subject: str, scored: Scored) -> str:
-    score, low, high = scored.estimate(scored.metric)
+def _beside_trivial(subject: str, scored: Scored, estimate: Estimate) -> str:
+    score, low, high = estimate
     trivial, guess = measures.trivial_answer(scored, scored.metric)
     text = f"{subject} {metric_name(scored.metric)} (%) is "
     if np.isnan(score) or trivial is None:
@@ -47,6 +52,11 @@ def recalls(results: TaskResults) -> Table | None:
     frame = pd.DataFrame({"class": tested.classes, "test images": tested.truth.sum(axis=0)})
     frame["recall"] = list(map(with_interval, *tested.scorer.recalls([tested.decided]).estimate()))
     return Table(frame, "The saved model's recall (%) of each class on test, with 95% intervals.")
+
+
+def _verdict(results: TaskResults) -> str | None:
+    text = verdict(results)
+    return f"Without the threshold: {text}" if results.tested and results.tested.threshold else text
 
 
 def _members(best: Outcome) -> str:

@@ -1,6 +1,7 @@
 """Med-VTAB's experiment: models compared on tasks with fixed splits."""
 
 import os
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -120,11 +121,17 @@ class TaskStudy(Study):
             entry.runs[seed] = tuple(Run(selection, model, one, seed, about) for one in recipes)
         return entry
 
-    def open(self, place: Path | pd.DataFrame | None, preprocessing: Preprocessing) -> Manifest:
+    def open(
+        self,
+        place: Path | pd.DataFrame | None,
+        preprocessing: Preprocessing,
+        with_splits: bool = True,
+    ) -> Manifest:
         labels = (
             tuple(self.label_column) if isinstance(self.label_column, list) else self.label_column
         )
         columns = Columns(labels, self.domain_column, self.patient_column, for_grid=False)
+        columns = replace(columns, with_splits=with_splits)
         cache = PixelCache(self.store, preprocessing)
         return open_dataset(Source(place, columns), cache, self.default_dataset)
 

@@ -58,8 +58,10 @@ def familiar(device: torch.device, job: Job) -> dict[str, np.ndarray]:
                 learner.forward(images.batch(batch))
         return np.concatenate(batches or [np.empty((0, 0))])
 
-    train = features(job.train)
-    return describe(train, features(job.validation)) if len(train) else {}
+    # A user's network may call its last layer on tiles, or not at all.
+    if len(train := features(job.train)) != min(len(job.train), MOST_DESCRIBED_IMAGES):
+        return {}
+    return describe(train, features(job.validation))
 
 
 def _restore(device: torch.device, job: Job) -> SavedModel:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import medlib
-from medlib.data.manifest import SPLITS, Manifest
+from medlib.data.manifest import SPLITS, UNNAMED, Manifest
 from medlib.errors import listing, plural
 from medlib.models.methods import OWN
 from medlib.report.results import Table, metric_name, with_interval
@@ -23,6 +23,7 @@ WORKS = tomllib.loads((files(__package__) / "citations.toml").read_text(encoding
 # A recall from fewer test images is too rough to act on.
 FEW_IMAGES = 10
 REFERENCE = "- {short}. {title}. <{link}>"
+LOSSES = {False: "cross-entropy", True: "class-weighted cross-entropy"}
 FITTED = {"stretch": "stretched", "crop": "cropped", "pad": "padded"}
 TRAINED = {
     "linear": "a linear head on frozen {}",
@@ -37,7 +38,10 @@ TRAINED = {
 
 @dataclass
 class Card:
-    """`runs` are the model's members. It was chosen among so many `candidates`."""
+    """`runs` are the model's members. It was chosen among so many `candidates`.
+
+    `folds` says in words how it was `cross_validated`.
+    """
 
     manifest: Manifest
     runs: Sequence[Run]
@@ -46,6 +50,7 @@ class Card:
     blend: Blend | None = None
     candidates: int = 1
     cross_validated: Scored | None = None
+    folds: str = ""
     _cited: dict[str, None] = field(default_factory=dict)
 
     def text(self) -> str:
@@ -70,19 +75,26 @@ class Card:
         return f" ({'; '.join(WORKS[name]['short'] for name in names)})" if names else ""
 
     def _rows(self, split: str) -> np.ndarray:
-        return rows_read(self.runs, split)
+        return self.manifest.scored(rows_read(self.runs, split))
+
+    @property
+    def _kind(self) -> str:
+        return "images" if self.manifest.volumes is None else "volumes"
+
+    @property
+    def _knows_patients(self) -> bool:
+        patients = self.manifest.rows.patient
+        return ((patients != "") & ~patients.str.startswith(f"{UNNAMED}volume")).any()
 
     def _data(self) -> list[str]:
         train, validation, test = (f"{len(self._rows(split)):,}" for split in SPLITS)
-        pixels, kind = self.runs[0].recipe.preprocessing, "images"
-        if self.manifest.volumes is not None:
-            kind = "slices"
-        apart = "No patient was known, so each image counted as its own."
-        if self.manifest.rows.group.any():
+        pixels, apart = self.runs[0].recipe.preprocessing, "No patient was known."
+        if self._knows_patients:
             units = [set(self.manifest.units[self._rows(split)]) for split in SPLITS]
             shared = len((units[0] | units[1]) & units[2])
             apart = f"Test shared {plural(shared, 'patient or lesion')} with the other splits."
             apart = apart if shared else "No test patient or lesion was in another split."
+        kind = self._kind
         return [
             f"The model was trained on {train} {kind}, chosen on {validation}, tested on {test}.",
             apart,
@@ -127,18 +139,21 @@ class Card:
                 f"set on validation for a sensitivity of {100 * threshold.target_sensitivity:g}%."
             )
         name = metric_name(tested.metric)
-        for how, scored in ("Its test", tested), ("The cross-validated", self.cross_validated):
+        for how, scored in (
+            ("Its test", tested),
+            (f"Pooled over {self.folds}, the", self.cross_validated),
+        ):
             if scored is not None:
                 score = with_interval(*scored.estimate(tested.metric)) or "undefined"
                 lines.append(f"{how} {name} (%) was {score}.")
-        cited = self._cite("bootstrap")
-        return [*lines, f"Brackets hold 95% intervals, from a bootstrap over patients{cited}."]
+        over = ("patients" if self._knows_patients else self._kind) + self._cite("bootstrap")
+        return [*lines, f"Brackets hold 95% intervals, from a bootstrap over {over}."]
 
     def _counts(self) -> Table:
         frame, targets = pd.DataFrame({"class": self.tested.classes}), self.manifest.targets
         flags = targets == 1 if targets.ndim == 2 else targets[:, None] == frame.index.to_numpy()
         frame = frame.assign(**{split: flags[self._rows(split)].sum(axis=0) for split in SPLITS})
-        return Table(frame, "The images that it read.")
+        return Table(frame, f"The {self._kind} that it read.")
 
     def _recipes(self) -> Table:
         def described(run: Run) -> dict:
@@ -157,7 +172,7 @@ class Card:
                 "learning rate": f"{recipe.learning_rate:g}",
                 "schedule": "cosine" if isinstance(recipe.schedule, Cosine) else "steps",
                 "weight decay": f"{recipe.weight_decay:g}",
-                "loss": "own code" if recipe.loss else "cross-entropy",
+                "loss": "own code" if recipe.loss else LOSSES[recipe.class_weights],
                 "augmentation": ", ".join(changes) or "none",
                 "seed": run.seed,
             }

@@ -137,5 +137,6 @@ def worst_errors(scored: Scored, explain: Explain) -> Plot | None:
     return Plot(
         figure,
         "The most confident mistakes, of which some may be wrong labels. Below each, colour marks "
-        "where hiding the image most lowers the mistaken class's odds. errors.csv lists them all.",
+        "where hiding the image most lowers the mistaken class's odds. errors.csv lists them "
+        "all.",
     )

@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 
 from medlib import metrics
-from medlib.data.manifest import LABEL_SEPARATOR, Manifest, as_written
+from medlib.data.manifest import LABEL_SEPARATOR, UNCERTAIN, Manifest, as_written
 from medlib.handover import Threshold
 from medlib.report.intervals import Estimate
 from medlib.report.scorer import Scorer
 from medlib.report.tables import prediction_table
 
+NUMBERED = r"(?:(?:grade|stage|level|score)[ _-]?)?(\d+(?:\.\d+)?)(?![\d_])"
 Made = TypeVar("Made")
 
 
@@ -99,7 +100,7 @@ class Scored:
 
     def predictions(self) -> pd.DataFrame:
         """In the order in which the images were listed."""
-        listed = self.rows[["path", "domain"]].assign(truth=self._names(self.truth))
+        listed = self.rows[["path", "domain"]].assign(truth=self._true_labels())
         table = prediction_table(listed, self.classes, self.logits, self.calls, self.multi_label)
         return table.iloc[np.argsort(self.rows.position.to_numpy())]
 
@@ -109,8 +110,8 @@ class Scored:
         wrong = (self.calls & self.absent) | (~self.calls & self.truth & self.multi_label)
         confidence = np.where(wrong, np.where(self.calls, chances, 1 - chances), -1)
         table = self.rows[["path", "position"]].assign(
-            label=self._names(self.truth),
-            predicted=self._names(self.calls),
+            label=self._true_labels(),
+            predicted=[LABEL_SEPARATOR.join(np.array(self.classes)[row]) for row in self.calls],
             confidence=confidence.max(axis=1),
             mistaken=confidence.argmax(axis=1),
         )
@@ -119,16 +120,17 @@ class Scored:
     def listed_errors(self) -> pd.DataFrame:
         return self.errors().drop(columns=["position", "mistaken"])
 
-    def _names(self, flags: np.ndarray) -> list[str]:
-        return [LABEL_SEPARATOR.join(np.array(self.classes)[row]) for row in flags]
+    def _true_labels(self) -> list[str]:
+        names = np.array([*self.classes, *(UNCERTAIN + name for name in self.classes)])
+        flags = np.hstack([self.truth, ~(self.truth | self.absent)])
+        return [LABEL_SEPARATOR.join(names[row]) for row in flags]
 
 
 def numbered_order(classes: Sequence[str]) -> tuple[str, ...]:
     """Three or more classes are grades if they are numbered, as `0` to `4` or `grade 1` are."""
-    found = [re.match(r"(\D*)(\d+(?:\.\d+)?)", name) for name in classes]
-    numbers = {float(match[2]): match.string for match in found if match}
-    is_one_series = len({match and match[1] for match in found}) == 1
-    if not (is_one_series and len(numbers) == len(classes) > 2):
+    found = [re.match(NUMBERED, name, re.IGNORECASE) for name in classes]
+    numbers = {float(match[1]): match.string for match in found if match}
+    if not len(numbers) == len(classes) > 2:
         return ()
     return tuple(numbers[number] for number in sorted(numbers))
 

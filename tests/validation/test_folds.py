@@ -160,3 +160,14 @@ def test_bad_input_is_refused_before_any_training(make, tmp_path, rows, changes,
         make(rows, **changes).run()
 
     assert not list(tmp_path.glob("store/runs/*"))
+
+
+def test_auroc_leads_with_the_mean_of_the_folds_and_an_unseen_site_has_no_inside_score(make):
+    rows = patients(domains="xyz")
+    rows["split"] = np.where((rows.domain == "z") | (rows.index % 10 < 2), "test", "train")
+    study = make(rows, folds="domain", metric="auroc", learning_rates=[1e-4])
+    results = study.run()
+    scores = pd.read_csv(study.out / "folds.csv").auroc
+
+    assert f"mean AUROC (%) is {100 * scores[:3].mean():.1f} (" in answer.answer(results).headline
+    assert (sites(results).frame.inside == "").tolist() == [False, False, True]

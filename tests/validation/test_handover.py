@@ -17,7 +17,7 @@ from medlib.errors import InputError
 from medlib.models.heat import DRAWN_SIDE, heat
 from medlib.models.saved import load_model
 from medlib.studies import YourTask
-from tests.helpers import COMMAND, CPU, grid_rows, write_table
+from tests.helpers import COMMAND, CPU, grid_rows, write_dicom, write_table
 
 pytestmark = pytest.mark.xdist_group("handover")
 AWKWARD = "<b>*a*"
@@ -126,7 +126,12 @@ def test_the_commands_evaluate_and_draw(study, model, rows, tmp_path):
     evaluate = "evaluate", study.out / "model", table, "--store", study.store.root, "--out"
     scores = json.loads(run(*evaluate, tmp_path / "out", "--json").stdout)
     found, image = pd.read_csv(tmp_path / "out/predictions.csv"), rows.path[0]
-    drawn = run("predict", study.out / "model", image, image, "--heat-maps", tmp_path / "maps")
+    for name in "ab":
+        (tmp_path / "new" / name).mkdir(parents=True)
+        shutil.copy(image, tmp_path / "new" / name)
+    drawn = run(
+        "predict", study.out / "model", tmp_path / "new", "--heat-maps", tmp_path / "new/maps"
+    )
 
     assert scores["balanced_accuracy"] == pytest.approx(
         reference.balanced_accuracy_score(found.truth, found.label)
@@ -137,7 +142,8 @@ def test_the_commands_evaluate_and_draw(study, model, rows, tmp_path):
     }
     assert "has a study's results" in run(*evaluate, study.out).stderr
     assert drawn.returncode == 0, drawn.stderr
-    assert {path.name for path in tmp_path.glob("maps/*")} == {"0.heat.png", "0.heat2.png"}
+    assert {path.parent.name for path in tmp_path.glob("new/maps/*/0.png.heat.png")} == {"a", "b"}
+    assert len(model.predict(tmp_path / "new")) == 2
 
 
 @pytest.mark.slow
@@ -182,3 +188,61 @@ def test_a_heat_map_peaks_on_the_mark_only_if_the_model_learned_it(
             getattr(part, "reset_parameters", lambda: None)()
         resets.append(hits())
     assert np.mean(resets) < 0.5
+
+
+def test_an_edited_card_is_not_replaced(model, tmp_path):
+    (model.save(tmp_path) / "card.md").write_text("With consent.")
+
+    with pytest.raises(InputError, match=r"holds card\.md"):
+        model.save(tmp_path)
+    assert medlib.load_model(tmp_path).card == "With consent."
+
+
+def test_any_split_and_a_really_new_grade_are_scored(miniature_task, tmp_path):
+    table = write_table(tmp_path / "d", grid_rows(labels=["grade 1", "grade 2", "grade 3"]))
+    model = medlib.fit(table, "linear", **miniature_task, workers=0)
+    rows = medlib.load(table, store=tmp_path).rows.assign(split="external")
+    scores = model.evaluate(rows.replace("grade 1", "grade 4"), store=tmp_path)
+
+    assert (scores["images"], scores["unknown_labels"]) == (64, {"grade 4": 32})
+
+
+def test_a_label_with_no_column_is_not_absent_and_an_uncertain_one_stays_so(
+    miniature_task, tmp_path
+):
+    flags = pd.DataFrame(np.random.default_rng(0).integers(-1, 2, (80, 3)), columns=list("abc"))
+    table, store = write_table(tmp_path / "d", flags), miniature_task["store"]
+    model = medlib.fit(table, "linear", **miniature_task, workers=0, label_column=list("abc"))
+    evaluation = model.evaluation(table, label_column=list("ab"), store=store)
+    found, known = evaluation.scored.predictions(), flags[["a", "b"]].to_numpy()
+    right = (found[["a", "b"]].to_numpy() > 0.5) == known
+
+    assert evaluation.as_json()["accuracy"] == pytest.approx(right[known >= 0].mean())
+    assert found.truth.str.contains("?a", regex=False).equals(flags.a == -1)
+
+
+def test_a_patient_in_the_training_table_is_known_by_a_dicom_header(study, model, rows, tmp_path):
+    patient = rows.patient[rows.split == "train"].iloc[0]
+    for number, name in enumerate([patient, "someone new"]):
+        write_dicom(
+            tmp_path / f"mass/{number}.dcm", np.eye(9) + np.eye(9, k=number + 1), PatientID=name
+        )
+    scores = model.evaluate(tmp_path, store=study.store.root)
+
+    assert scores["seen_patients"] == ["the patient of mass/0.dcm"]
+
+
+def test_a_network_whose_head_reads_tiles_still_predicts(miniature_task, table):
+    class Tiles(torch.nn.Linear):
+        def __init__(self, classes):
+            super().__init__(32, classes)
+
+        def __call__(self, images):
+            return super().__call__(images.reshape(-1, 32)).view(len(images), 96, -1).mean(1)
+
+    data = pd.read_csv(table).assign(
+        path=lambda rows: f"{table.parent}/" + rows.path, split="train"
+    )
+    model = medlib.fit(data, network=Tiles, **miniature_task, workers=0)
+
+    assert model.predict(data, details=True).unfamiliar.isna().all()

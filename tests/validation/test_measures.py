@@ -58,6 +58,8 @@ def test_each_measure_is_scikit_learns_on_the_predictions():
         (["covid19", "h1n1", "sars2"], ()),
         (["mild", "none", "severe"], ()),
         (["0", "1"], ()),
+        (["class_0", "class_1", "class_2"], ()),
+        (["01_TUMOR", "02_STROMA", "03_MUCOSA"], ()),
     ],
 )
 def test_only_numbered_classes_are_taken_as_grades(classes, order):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
-from medlib.data.groups import spelling_free
+from medlib.data.groups import hash_of_id, short_hash
 from medlib.data.readers.volumes import (
     DEFAULT_SLICES,
     MOST_PIXELS,
@@ -30,6 +30,7 @@ THUMBNAIL_SIDE = 32
 # A large JPEG is decoded at a half, a quarter or an eighth, down to this or twice the size wanted.
 SMALLEST_DRAFT = 256
 NIFTI_SUFFIXES, DICOM_SUFFIXES = (".nii", ".nii.gz"), (".dcm", ".dicom", ".ima")
+HEAT_MAP = ".heat.png"
 NOT_IN_A_SERIES = "no image, or a localiser or lone image beside a series of its study"
 NOT_DICOM = "not DICOM, but in a folder of DICOM files"
 BILINEAR = Image.Resampling.BILINEAR
@@ -142,7 +143,7 @@ def files_under(folder: str | Path) -> list[str]:
 
 
 def is_shown(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX"))
+    return not (name.startswith((".", "__MACOSX")) or name.endswith(HEAT_MAP))
 
 
 def _decode_file(path: str, preprocessing: Preprocessing, box: Box | None) -> list[Shrunk]:
@@ -230,17 +231,12 @@ def _shrink_scan(scan: Scan, preprocessing: Preprocessing, box: Box | None) -> l
         )
         for _, pixels in slices
     ]
-    volume = _number(scan.sample()) if slices[0][0] else 0
-    names = spelling_free(scan.patient), scan.study
-    patient, study = (_number(name.encode()) if name else 0 for name in names)
+    volume = short_hash(scan.sample()) if slices[0][0] else 0
+    patient, study = hash_of_id(scan.patient), short_hash(scan.study.encode()) if scan.study else 0
     return [
         image._replace(view=view, volume=volume, patient=patient, study=study)
         for image, (view, _) in zip(images, slices, strict=True)
     ]
-
-
-def _number(content: bytes) -> int:
-    return int.from_bytes(hashlib.sha256(content).digest()[:8])
 
 
 def _pad(image: Image.Image, size: tuple[int, int], method: Image.Resampling) -> Image.Image:

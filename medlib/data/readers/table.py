@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from medlib.data.manifest import LABEL_SEPARATOR, SPLITS, UNCERTAIN, Manifest
+from medlib.data.manifest import BLANK_DOMAIN, LABEL_SEPARATOR, SPLITS, UNCERTAIN, Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.readers.group_columns import NO_COLUMN, doubt, read_groups, suspects
 from medlib.data.readers.spreadsheet import cells_of, column, first_header, read_cells
@@ -33,6 +33,7 @@ class Columns:
     patient: str | None = None
     usual: tuple[str, str] = field(default=("label", "domain"), compare=False)
     for_grid: bool = field(default=True, compare=False)
+    with_splits: bool = field(default=True, compare=False)
 
 
 def read_table(given: Path | pd.DataFrame, columns: Columns, cache: PixelCache) -> Manifest:
@@ -65,7 +66,7 @@ def read_table(given: Path | pd.DataFrame, columns: Columns, cache: PixelCache) 
         rows["domain"] = column(table, domain or "domain", path, "domain_column")
         _refuse_two_spellings(rows.domain, path)
         if not columns.for_grid:
-            rows["domain"] = rows.domain.replace("", "(blank)")
+            rows["domain"] = rows.domain.replace("", BLANK_DOMAIN)
     blank = rows.get("domain", pd.Series("-", rows.index)) == ""
     if blank.all():
         raise InputError(f"{path.name} lists no image with a domain.")
@@ -75,7 +76,8 @@ def read_table(given: Path | pd.DataFrame, columns: Columns, cache: PixelCache) 
     names = ["path", *(label if isinstance(label, tuple) else [label]), domain]
     used = [str(column(table, name, path).name) for name in names if name]
     if split := first_header(table, "split") or _header_of_splits(table, used):
-        rows["split"] = _splits(values := column(table, split, path), path)
+        values = column(table, split, path)
+        rows["split"] = _splits(values, path) if columns.with_splits else ""
         used.append(str(values.name))
     is_settled = (columns.patient or "").casefold() == NO_COLUMN
     if not is_settled:
