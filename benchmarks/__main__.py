@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-PARTS = "sweeps", "methods", "reports", "data"
+PARTS = "sweeps", "methods", "reports", "data", "scale"
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

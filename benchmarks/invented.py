@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from medlib.spec import Examples, Selection, digest_of
+from medlib.squares import write_view
 
 
 def write_backbone(folder: Path, architecture: str, **model_args: object) -> Path:
@@ -63,7 +64,10 @@ def bands(folder: Path, side: int, sizes: tuple[int, int, int]) -> Selection:
     for label in range(4):
         pixels[label::4, label * side // 4 : (label + 1) * side // 4] += 25 * (label + 1)
     np.save(path, pixels)
-    everything = Examples(path, np.arange(len(targets)), targets, 0 * targets, digest_of(path.name))
+    rows, view = np.arange(len(targets)), path.with_suffix(".view")
+    write_view(view, [path.stem], np.column_stack([0 * rows, rows]), 1)
+    contents = np.random.default_rng([side, *sizes]).integers(0, 2**63, len(rows), np.uint64)
+    everything = Examples(view, rows, targets, 0 * targets, contents, digest_of(path.name))
     splits = np.split(everything.positions, np.cumsum(sizes[:2]))
     return Selection(tuple("abcd"), *(Given(everything.take(rows)) for rows in splits))
 

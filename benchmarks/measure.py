@@ -14,6 +14,7 @@ from medlib.data.pixels import PixelCache
 from medlib.data.readers import polymnist
 from medlib.data.selection import Shuffle
 from medlib.spec import Preprocessing
+from medlib.squares import Squares
 from medlib.store import Store
 
 ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
@@ -27,7 +28,7 @@ def digits(folder: Path, per_cell: int, mode: str = "RGB", side: int = 28) -> Pa
     chosen = [
         Shuffle(manifest, split, 0).take(np.array(n)).indices() for split, n in quotas.items()
     ]
-    rows, pixels = manifest.rows.loc[np.concatenate(chosen)], np.load(manifest.pixels, "r")
+    rows, pixels = manifest.rows.loc[np.concatenate(chosen)], Squares(manifest.pixels)
     folder.mkdir()
     for position in rows.position:
         image = Image.fromarray(pixels[position]).convert(mode).resize((side, side))

@@ -19,6 +19,7 @@ from benchmarks.plain_methods import plain_logits
 from medlib import metrics
 from medlib.models.networks import build
 from medlib.spec import Examples, Job
+from medlib.squares import Squares
 from medlib.train.batches import augment, shift
 
 
@@ -31,7 +32,7 @@ class Trained(NamedTuple):
 
 
 def load(examples: Examples, size: int, by_maximum: bool = True) -> tuple[torch.Tensor, ...]:
-    pixels = np.load(examples.pixels, mmap_mode="r")[examples.positions]
+    pixels = Squares(examples.pixels)[examples.positions]
     images = torch.tensor(pixels).permute(0, 3, 1, 2).float()
     images /= images.amax(dim=(1, 2, 3), keepdim=True).clamp(min=1) if by_maximum else 255
     images = functional.interpolate(images, size, mode="bilinear")

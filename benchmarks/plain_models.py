@@ -19,6 +19,7 @@ from torch.nn import functional
 from torchvision.transforms import v2
 
 from medlib.data.manifest import SPLITS, Manifest
+from medlib.squares import Squares
 
 SIDE, BATCH = 112, 32
 Splits = dict[str, tuple[torch.Tensor, np.ndarray]]
@@ -28,7 +29,7 @@ normalise = v2.Compose(
 
 
 def splits_of(manifest: Manifest) -> Splits:
-    pixels, splits = np.load(manifest.pixels, mmap_mode="r"), {}
+    pixels, splits = Squares(manifest.pixels), {}
     for split in SPLITS:
         rows = manifest.split_rows[split]
         images = (Image.fromarray(pixels[at].squeeze()) for at in manifest.rows.position[rows])

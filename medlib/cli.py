@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import platformdirs
@@ -12,7 +13,7 @@ import medlib
 from medlib.errors import MedlibError, plural
 
 A_MODEL, A_DEVICE = "a saved model, such as out/model", "auto, cpu, cuda or cuda:N"
-COLUMNS = "label", "domain", "patient"
+COLUMNS = "label", "domain", "patient", "path"
 
 
 def main() -> None:
@@ -54,8 +55,14 @@ def main() -> None:
     command.add_argument("file", metavar="FILE.onnx")
     command.set_defaults(run=_export)
 
+    about = "show what the store holds"
+    command = commands.add_parser("store", help=about, description=about)
+    command.add_argument("--prune", action="store_true", help="remove its caches, and no training")
+    _add_store(command)
+    command.set_defaults(run=_store)
+
     arguments = parser.parse_args()
-    sys.stdout.reconfigure(encoding="utf-8", newline="")  # type: ignore[union-attr]
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape", newline="")  # type: ignore[union-attr]
     try:
         arguments.run(arguments)
     except MedlibError as error:
@@ -65,9 +72,21 @@ def main() -> None:
 
 
 def _add_table_options(command: argparse.ArgumentParser) -> None:
-    for name in COLUMNS:
+    about = "a header, or several of flags, written like '[a, b]'"
+    command.add_argument("--label-column", metavar="HEADER", type=_one_or_several, help=about)
+    for name in COLUMNS[1:]:
         command.add_argument(f"--{name}-column", metavar="HEADER")
+    _add_store(command)
+
+
+def _add_store(command: argparse.ArgumentParser) -> None:
     command.add_argument("--store", type=Path, default=platformdirs.user_cache_path("medlib"))
+
+
+def _one_or_several(text: str) -> str | list[str]:
+    from medlib.experiment.parameters import if_bracketed
+
+    return if_bracketed(text)
 
 
 def _audit(arguments: argparse.Namespace) -> None:
@@ -76,12 +95,18 @@ def _audit(arguments: argparse.Namespace) -> None:
     from medlib.data.readers.table import Columns
 
     usual = "organ", "view"
-    headers = arguments.label_column, arguments.domain_column, arguments.patient_column
+    label, *others = (getattr(arguments, f"{name}_column") for name in COLUMNS)
+    columns = Columns(tuple(label) if isinstance(label, list) else label, *others)
     audit = Audit(
-        open_for_audit(arguments.data, Columns(*headers, usual, for_grid=False), arguments.store)
+        open_for_audit(
+            arguments.data, replace(columns, usual=usual, for_grid=False), arguments.store
+        )
     )
     report, findings = audit.as_json(), audit.findings()
-    manifests, twins = (audit.manifest,) * 2, audit.pairs()
+    manifests, twins = (
+        (audit.manifest,) * 2,
+        audit.pairs() if len(audit.leaked) else audit.repeats(),
+    )
     if arguments.other:
         other = open_for_audit(
             arguments.other, Columns(usual=usual, for_grid=False), arguments.store
@@ -133,3 +158,12 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 def _export(arguments: argparse.Namespace) -> None:
     medlib.load_model(arguments.model, device="cpu").export(arguments.file)
+
+
+def _store(arguments: argparse.Namespace) -> None:
+    from medlib.housekeeping import contents, prune
+
+    root = arguments.store.expanduser()
+    if arguments.prune:
+        print(f"Removed {prune(root) / 1e6:,.1f} MB of caches.")
+    print(root, *contents(root), sep="\n")

@@ -22,6 +22,10 @@ class RunError(MedlibError, RuntimeError):
     diverged = False
 
 
+class DiskError(RunError, OSError):
+    """A file could not be written."""
+
+
 class Diverged(RunError):
     """A failure that trying again would only repeat."""
 

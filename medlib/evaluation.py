@@ -21,6 +21,7 @@ from medlib.out import Out
 from medlib.predict import answers_of, unfamiliar_notice
 from medlib.report.results import Notes, Shown, Table, metric_name, with_interval
 from medlib.report.tables import write_csv
+from medlib.squares import Squares
 from medlib.validation import figures, measures
 from medlib.validation.scored import Scored
 from medlib.validation.seen import seen_rows
@@ -44,7 +45,7 @@ class Evaluation(Shown):
         if flags and model.multi_label:
             targets[:, ~np.isin(model.classes, flags)] = -1
         rows = manifest.scored(np.arange(len(manifest.rows)))
-        pixels, handover = np.load(manifest.pixels, mmap_mode="r"), model.handover
+        pixels, handover = Squares(manifest.pixels), model.handover
         logits, is_far = answers_of(model, (pixels[at] for at in manifest.rows.position))
         if manifest.volumes is not None:
             logits, is_far = (metrics.by_volume(x, manifest.volumes) for x in (logits, is_far))

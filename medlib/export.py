@@ -44,11 +44,8 @@ def write_onnx(model: SavedModel, path: Path) -> None:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise RunError(f"torch cannot export this network: {cause}") from error
     onnx.helper.set_model_props(graph, {k: json.dumps(v) for k, v in _facts(model).items()})
-    try:
-        with publishing(path) as partial:
-            onnx.save(graph, partial, format="protobuf")
-    except OSError as error:
-        raise RunError(f"{path} could not be written ({error.strerror}).") from error
+    with publishing(path) as partial:
+        onnx.save(graph, partial, format="protobuf")
 
 
 def _graph(model: SavedModel) -> onnx.ModelProto:

@@ -1,24 +1,29 @@
 """Files that are never seen half written, and caches that are checked before they are read."""
 
+import errno
 import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
-from medlib.errors import notify
+from safetensors import SafetensorError
+
+from medlib.errors import DiskError, notify
 
 # Reading a larger cache through at every start would take minutes, so its date vouches for it.
 MOST_BYTES_REREAD = 2**30
+UNWRITABLE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM}
+UNWRITABLE |= {errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG}
 
 
 @contextmanager
 def publishing(path: Path) -> Iterator[Path]:
     """Yield a path to write, then rename it to `path`, so no reader sees half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
         usual_mode = partial.stat().st_mode
         yield partial
@@ -26,8 +31,14 @@ def publishing(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, OSError) and error.errno not in UNWRITABLE:
+            raise
+        cause = getattr(error, "strerror", error)
+        raise DiskError(f"Nothing more can be written to {path.parent} ({cause})") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 @contextmanager

@@ -87,8 +87,13 @@ def log_odds(logits: np.ndarray, multi_label: bool) -> np.ndarray:
     """Of each class against the rest. Unlike probabilities, these do not saturate into ties."""
     if multi_label:
         return logits
-    rest = [np.logaddexp.reduce(np.delete(logits, k, 1), 1) for k in range(logits.shape[1])]
-    return logits - np.column_stack(rest)
+    # The classes before each one, and those after it.
+    padded = np.pad(
+        logits.astype(np.result_type(logits, np.float32)), ((0, 0), (1, 1)), constant_values=-np.inf
+    )
+    before = np.logaddexp.accumulate(padded, axis=1)[:, :-2]
+    after = np.logaddexp.accumulate(padded[:, ::-1], axis=1)[:, -3::-1]
+    return logits - np.logaddexp(before, after)
 
 
 def probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:

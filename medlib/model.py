@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from medlib.data.readers.image_column import image_header
 from medlib.data.readers.spreadsheet import cells_of, column
 from medlib.dataset import Data, Dataset
 from medlib.errors import InputError, listing, notify
@@ -39,7 +40,8 @@ class Model(Shown):
         """Of files, folders or the `path` column of some rows: each class's probability."""
         images = images.rows if isinstance(images, Dataset) else images
         if isinstance(images, pd.DataFrame):
-            images = column(cells_of(images), "path", Path("The DataFrame")).tolist()
+            cells, name = cells_of(images), Path("The DataFrame")
+            images = column(cells, image_header(cells, name), name).tolist()
         return predict_with(self._saved, images, details, heat_maps)
 
     def evaluate(self, data: Dataset | Data, **parameters: Any) -> dict[str, Any]:

@@ -28,8 +28,19 @@ class _Handler:
 Handler = _Handler()
 
 
+def _take_other_paths() -> None:
+    """An entry point names the start of a path, and `nb/mine.py` may start with anything."""
+    from papermill.iorw import papermill_io
+
+    # `register` would put it first, ahead of the handlers for s3:// and the like.
+    getattr(papermill_io, "_handlers", []).append(("", Handler))
+
+
 def _local() -> Any:
     # papermill imports this module while it is itself being imported.
     from papermill.iorw import papermill_io
 
     return papermill_io.get_handler("local")
+
+
+_take_other_paths()

@@ -12,8 +12,9 @@ from PIL import Image
 
 from medlib import metrics
 from medlib.data.pixels import decode_files, refuse
-from medlib.data.readers.decode import HEAT_MAP, files_under, is_dicom, is_image
+from medlib.data.readers.decode import HEAT_MAP, files_under
 from medlib.data.readers.folders import NOT_AN_IMAGE
+from medlib.data.readers.kinds import is_dicom, is_image
 from medlib.errors import InputError, listing, notify, plural
 from medlib.models.familiar import FLAGGED_SHARE, distances, head_inputs
 from medlib.models.heat import under_heat

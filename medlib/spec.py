@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -175,20 +175,20 @@ class Blend:
 
 @dataclass(frozen=True)
 class Examples:
-    """Images as positions in a cached uint8 array (images, side, side, channels).
+    """Images as positions among the `Squares` at `pixels`. `contents` are hashes of their pixels.
 
     `targets` are class numbers or, with several labels an image, 0 or 1 for each class, or -1 where
-    that is uncertain. `volumes` number the slices' volumes, if there are any. `whole` is a larger
-    set, whose cached features serve all its subsets. `views` are those that the slices are of.
+    that is uncertain. `volumes` number the slices' volumes, if there are any. `views` are those
+    that the slices are of.
     """
 
     pixels: Path
     positions: np.ndarray
     targets: np.ndarray
     domains: np.ndarray
+    contents: np.ndarray
     digest: str
     volumes: np.ndarray | None = None
-    whole: "Examples | None" = None
     views: tuple[str, ...] | None = None
 
     def __len__(self) -> int:
@@ -197,8 +197,12 @@ class Examples:
     def take(self, rows: np.ndarray) -> "Examples":
         digest = digest_of(self.digest, rows.tolist())
         volumes = None if self.volumes is None else self.volumes[rows]
-        columns = self.positions[rows], self.targets[rows], self.domains[rows]
+        columns = self.positions[rows], self.targets[rows], self.domains[rows], self.contents[rows]
         return Examples(self.pixels, *columns, digest, volumes)
+
+    def copy_numbers(self, copies: int) -> np.ndarray:
+        """(copies, images): what each copy of each image is cached under."""
+        return self.contents + np.arange(copies, dtype=np.uint64)[:, None]
 
     def scored(self) -> np.ndarray:
         """The rows that count in a score: one for each volume."""
@@ -216,10 +220,6 @@ class Rows(Hashable, Protocol):
     @property
     def digest(self) -> str:
         """Hash of the rows' pixels and targets."""
-
-    @property
-    def whole(self) -> "Rows":
-        """The rows that these were cut from, if other runs take other cuts of them."""
 
     def __len__(self) -> int: ...
 
@@ -315,12 +315,8 @@ class Run:
         return self.image_passes + PREDICTED_EFFORT * self.predicted_images
 
     def job(self, store: Path | None = None, **options: Any) -> Job:
-        def examples(split: Rows) -> Examples:
-            whole = split.whole.examples() if self.recipe.cached_copies else None
-            return replace(split.examples(), whole=whole)
-
         rows = self.selection
-        splits = examples(rows.train), examples(rows.validation), examples(rows.test)
+        splits = rows.train.examples(), rows.validation.examples(), rows.test.examples()
         return Job(
             self.key, self.model, self.recipe, self.seed, rows.classes, *splits, store, **options
         )

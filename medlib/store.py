@@ -1,6 +1,7 @@
 """Finished runs and caches on disk, one file a key, safe to share and to interrupt."""
 
 import json
+import os
 import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -45,14 +46,16 @@ class Store:
     _checked: dict[tuple, Record | None] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        try:
-            self.folder("runs")
-        except OSError as error:
-            raise InputError(f"store: cannot write to {self.root} ({error.strerror}).") from None
+        for name in "runs", "locks":
+            if not os.access(self.folder(name), os.W_OK):
+                raise InputError(f"store: cannot write to {self.root}. Choose another store.")
 
     def folder(self, name: str) -> Path:
         path = self.root / name
-        path.mkdir(parents=True, exist_ok=True)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"store: cannot write to {self.root} ({error.strerror}).") from None
         return path
 
     def lock(self, key: str) -> BaseFileLock:

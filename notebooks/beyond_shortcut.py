@@ -32,6 +32,7 @@
 # Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a table with path, label and domain; None is the built-in example
+path_column = None
 label_column = None
 domain_column = None
 patient_column = None

@@ -24,6 +24,7 @@ preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a dataset's folder, a folder of class folders or a table; or a list of them
 methods = None  # None is those of Table 4
 control_backbone = None  # a second general ViT, in the medical one's place
+path_column = None
 label_column = None  # a header, or a list of 0/1 columns
 domain_column = None
 patient_column = None

@@ -33,6 +33,7 @@ preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a folder with the 2022 or 2023 release or ROCOv2, or a table
 organs = None  # names or concept IDs, or a mapping from names to IDs; None is the paper's nine
 modalities = None  # likewise; None is the paper's six
+path_column = None
 label_column = None
 domain_column = None
 patient_column = None

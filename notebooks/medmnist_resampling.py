@@ -25,6 +25,7 @@
 # Parameters
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a folder of Organ{A,C,S}MNIST files, or a table; None downloads the files
+path_column = None
 label_column = None
 domain_column = None
 patient_column = None

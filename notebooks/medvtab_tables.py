@@ -34,6 +34,7 @@
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a dataset, a list of them, or a folder of published ones
 methods = None  # None is the seven of the paper's tables
+path_column = None
 label_column = None  # a header, or a list of 0/1 columns
 domain_column = None
 patient_column = None

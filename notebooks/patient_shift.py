@@ -35,6 +35,7 @@ patients = None  # how many take part; None is 160, or all if there are fewer
 seen_patients = None  # None is 60 to 160 in steps of 20, scaled to that number
 unseen_patients = None  # likewise, 20 to 100
 equal_images_control = None  # on by default
+path_column = None
 label_column = None  # a header, or a list of 0/1 columns
 domain_column = None
 patient_column = None

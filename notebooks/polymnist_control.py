@@ -30,6 +30,7 @@
 preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # MNIST's IDX files, the released PolyMNIST, or a table; None downloads MNIST
 backgrounds = None  # your own photographs, one for each modality: a folder or a list
+path_column = None
 label_column = None
 domain_column = None
 patient_column = None

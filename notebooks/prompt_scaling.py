@@ -30,6 +30,7 @@ preset = "quick"  # quick, laptop or paper. It fills in whatever is left as None
 data = None  # a dataset's folder, a folder of class folders or a table; or a list of them
 prompt_lengths = None  # None is 1, 5, 20, 45, 80 and 187
 medical_prompt_lengths = None  # those for the medical ViT too; None is 5 and 80
+path_column = None
 label_column = None  # a header, or a list of 0/1 columns
 domain_column = None
 patient_column = None

@@ -27,6 +27,7 @@ positive_label = None  # the class that sensitivity is about, against the rest
 target_sensitivity = None  # such as 0.9: met on validation, and saved in the model as a threshold
 folds = None  # cross-validate: a number of folds, or domain to leave each site out in turn
 grades = None  # the classes in order, for kappa, if their names are not numbered
+path_column = None
 label_column = None  # a header, or a list of 0/1 columns
 domain_column = None
 patient_column = None

@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from medlib.data.manifest import Manifest
-from medlib.data.pixels import INDEX, Pixels
+from medlib.data.pixels import Pixels
+from medlib.data.shards import INDEX
 from medlib.grid.study import GridStudy
 from medlib.handover import Handover
 from medlib.spec import Preprocessing
@@ -36,6 +37,10 @@ class AnyGrid(GridStudy):
 def train(job):
     """Its logits by split, and its record."""
     return finish([loop.train(job, CPU)], CPU)[0]
+
+
+def cached_features(store):
+    return sum(len(np.load(path)) for path in Path(store).glob("features/*/*.npy"))
 
 
 def save_model(job, folder):

@@ -15,9 +15,9 @@ from tests.helpers import CPU, train, write_table
 
 pytestmark = pytest.mark.xdist_group("damage")
 KINDS = (
-    *("pixels/*.npy", "pixels/*.index", "pixels/*.thumbnails", "pixels/*.json", "pixels/*0.9"),
-    *("features/*.npy", "runs/*/*", "weights/*s", "paces/*.json", "backbones/*/*s"),
-    *("backbones/*/*.json", "pixels/*.index.seal"),
+    *(f"pixels/*/*{end}" for end in (".npy", ".index", ".thumbnails", ".json", "0.9", ".view")),
+    *("features/*/*.npy", "features/*/*.numbers", "runs/*/*", "weights/*s", "paces/*.json"),
+    *("backbones/*/*s", "backbones/*/*.json", "pixels/*/*.sources", "pixels/*/*.index.seal"),
 )
 
 
@@ -69,7 +69,7 @@ def test_every_damaged_file_is_made_again_with_a_line_that_says_so(clean, tmp_pa
 
     pd.testing.assert_frame_equal(found.drop(columns="seconds"), scores.drop(columns="seconds"))
     pd.testing.assert_frame_equal(predict(study.out / "model", predictions.path), predictions)
-    for folder in "pixels", "features", "paces", "The run", "model.safetensors":
+    for folder in ".thumbnails", ".numbers", "paces", "The run", "model.safetensors":
         assert any(folder in line and "damaged" in line for line in caplog.messages), folder
 
 
@@ -92,7 +92,7 @@ def test_a_run_with_a_damaged_checkpoint_starts_again(make_task_job, tmp_path, m
     expected, _ = train(job)
     job, seen = replace(job, store=tmp_path), 0
     work = loop.train(job, CPU)
-    while seen <= len(job.train):
+    while seen <= 1.5 * len(job.train):
         seen += next(work)
     cut(next(tmp_path.glob("checkpoints/*s")))
 

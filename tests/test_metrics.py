@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.special import expit, softmax
+from scipy.special import expit, logsumexp, softmax
 from sklearn import metrics as reference
 from sklearn.utils.class_weight import compute_class_weight
 
@@ -99,3 +99,10 @@ def test_class_weights_are_scikit_learns():
     expected = compute_class_weight("balanced", classes=np.arange(3), y=targets)
     np.testing.assert_allclose(balancing_weights(targets, 3), expected)
     assert balancing_weights(np.eye(3)[targets], 3).tolist() == [3 / 7, 4, 9]
+
+
+def test_log_odds_do_not_saturate_and_are_scipys():
+    logits = np.random.default_rng(0).normal(size=(20, 300)) * 200
+    rest = [logsumexp(np.delete(logits, k, 1), axis=1) for k in range(300)]
+
+    np.testing.assert_allclose(metrics.log_odds(logits, False), logits - np.column_stack(rest))

@@ -120,7 +120,7 @@ def test_a_model_saved_by_hand_into_out_is_not_replaced(task, earlier, miniature
         study.out / "model"
     )
 
-    with pytest.raises(InputError, match=r"holds model/config\.json"):
+    with pytest.raises(InputError, match=r"holds .*model/config\.json"):
         study.run()
 
 
@@ -227,5 +227,5 @@ def test_saving_a_model_replaces_only_a_model_of_medlibs(miniature, table, tmp_p
     study.save_model(study.save_model(tmp_path / "saved"))
     (tmp_path / "saved/config.json").write_text("{}")
 
-    with pytest.raises(InputError, match=r"holds config\.json"):
+    with pytest.raises(InputError, match=r"holds .*config\.json"):
         study.save_model(tmp_path / "saved")

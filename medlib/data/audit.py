@@ -89,6 +89,16 @@ class Audit:
         later = later.head(PAIRS_SHOWN)
         return self._training.loc[later.twin], later
 
+    def repeats(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """A few images and their copies in any split, those under another label first."""
+        rows = self.rows[~self.rows.blank]
+        firsts, later = rows.drop_duplicates("twin").set_index("twin"), rows[rows.twin.duplicated()]
+        later = later.iloc[
+            np.argsort(later.label.to_numpy() == firsts.label[later.twin].to_numpy(), kind="stable")
+        ]
+        later = later.drop_duplicates("twin").head(PAIRS_SHOWN)
+        return firsts.loc[later.twin], later
+
     def findings(self) -> list[str]:
         """Counts only: these go into results that get shared."""
         rows, leaked = self.rows, self.leaked
@@ -111,6 +121,7 @@ class Audit:
 
     def as_json(self) -> dict[str, Any]:
         rows, manifest = self.rows, self.manifest
+        repeated = rows[rows.twin.duplicated(keep=False)]
         if manifest.multi_label:
             labels = dict(
                 zip(manifest.classes, (manifest.targets == 1).sum(axis=0).tolist(), strict=True)
@@ -126,6 +137,7 @@ class Audit:
             "leaked_images": _paths(self.leaked),
             "test_images_in_validation": _paths(self.validated),
             "leaked_patients": self.leaked_patients,
+            "repeated_images": sorted(_paths(same) for _, same in repeated.groupby("twin")),
             "conflicting_labels": _paths(self.conflicts),
             "blank": _paths(rows[rows.blank]),
             "unreadable": list(manifest.unreadable),

@@ -12,8 +12,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from medlib.data.groups import FEWEST_IDS, coarsest, grouping_of, joined
-from medlib.data.pixels import INDEX, VIEW_NAMES, PixelCache, Pixels
+from medlib.data.pixels import PixelCache, Pixels
 from medlib.data.readers.volumes import DEFAULT_SLICES, evenly
+from medlib.data.shards import INDEX, VIEW_NAMES
 from medlib.errors import InputError, plural, suggest
 from medlib.spec import Preprocessing, first_slices
 
@@ -42,7 +43,7 @@ class Manifest:
     """Rows are sorted by content, so neither file names nor a table's order reach a result.
 
     `rows` has `label` and `domain` (categorical); `patient`, `split`, `path` and a slice's `view`
-    (blank when unknown); `position` in the array at `pixels`; the two halves of a pixel digest; a
+    (blank when unknown); `position` among those at `pixels`; the two halves of a pixel digest; a
     `volume` number, 0 for a plain image; a `group` number for its patient or lesion, 0 if none is
     known; a `twin` number that copies share; and the `line` that listed it, with the path as it was
     `written` there if that differs. `unused` has the `path`, `line` and `why` of every input that

@@ -1,46 +1,33 @@
-"""The pixel cache: a dataset is decoded once into one array, which every worker maps."""
+"""The pixel cache: a file is decoded once, whichever tables list it, and every worker maps it."""
 
-import contextlib
-import json
+import glob
+import hashlib
 import os
-import struct
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from stat import S_ISDIR
-from typing import IO
 
 import joblib
 import numpy as np
-from numpy.lib.format import write_array_header_1_0
+import pandas as pd
 
+from medlib.data.groups import short_hash
 from medlib.data.readers.decode import Box, Contents, decode, files_under, shrink
-from medlib.data.readers.volumes import VIEWS, Unreadable
+from medlib.data.readers.volumes import Unreadable
+from medlib.data.shards import INDEX, Decoded, Shard
 from medlib.errors import InputError, listing, plural
-from medlib.files import keep_if_sound, sealing, unseal
+from medlib.files import keep_if_sound, sealing
 from medlib.spec import DECODER_VERSION, Preprocessing, digest_of, settings
+from medlib.squares import THUMBNAILS, Squares, write_view
 from medlib.store import Store
-
-# `source` counts the files or arrays given, of which a volume makes several images.
-INDEX = np.dtype(
-    [
-        ("source", "<i8"),
-        ("digest", "<u8", 2),
-        ("view", "i1"),
-        ("volume", "<u8"),
-        ("patient", "<u8"),
-        ("study", "<u8"),
-    ]
-)
-RECORD = struct.Struct("<q16sbQQQ")
-VIEW_NAMES = ("", *VIEWS)
-Decoded = Contents | Unreadable
 
 
 @dataclass(frozen=True)
 class Pixels:
-    """`path` holds uint8 (images, side, side, 1 or 3), and `index` has a record for each image.
+    """`path` is the view of its `Squares`, and `index` has a record for each image.
 
     `problems` say why a source made no image. Where a source is a folder of several scans,
     `inner_paths` has each image's under it. `skipped` lists (source, path under it, why).
@@ -53,10 +40,10 @@ class Pixels:
     inner_paths: dict[int, str] = field(default_factory=dict)
     skipped: Sequence[tuple[int, str, str]] = ()
 
-    def thumbnails(self) -> np.ndarray:
+    def thumbnails(self) -> Squares:
         """Arrays are square and small, so they serve as their own."""
-        own = np.load(self.path.with_suffix(".thumbnails"), mmap_mode="r")
-        return own if len(own) else np.load(self.path, mmap_mode="r")
+        own = Squares(self.path, THUMBNAILS)
+        return own if own.shape[1] else Squares(self.path)
 
 
 @dataclass(frozen=True)
@@ -71,38 +58,105 @@ class PixelCache:
         self, paths: Sequence[str], names: Sequence[str], boxes: Sequence[Box] | None = None
     ) -> Pixels:
         """`names` say where each file was listed, for the message that lists the bad ones."""
-        pixels = self._cached(
-            (stamps(paths), boxes), lambda: decode_files(paths, self.preprocessing, boxes), paths
-        )
+        cuts: Sequence[Box | None] = boxes or [None for _ in paths]
+        listed = zip(stamps(paths), cuts, strict=True)
+        numbers = np.array([short_hash(ascii(one).encode()) for one in listed], np.uint64)
+        with self.store.lock(self._name(numbers)):
+            shards, places = self._find(numbers)
+            problems = {}
+            if missing := np.flatnonzero(places[:, 0] < 0).tolist():
+                new = ([part[at] for at in missing] for part in (paths, cuts))
+                problems = {
+                    missing[at]: why for at, why in self._add(numbers[missing], *new).items()
+                }
+                shards, places = self._find(numbers)
+            pixels = self._gathered(shards, places, problems)
         if not self.tolerant or not len(pixels.index):
-            refuse({names[source]: why for source, why in pixels.problems.items()})
+            refuse({names[source]: why for source, why in problems.items()})
         return pixels
 
     def of_arrays(self, identity: object, images: Callable[[], Iterable[np.ndarray]]) -> Pixels:
         """`identity` is JSON data that changes whenever `images` would yield other pixels."""
+        shard = Shard(self._folder / digest_of(identity, self._folder.name))
+        with self.store.lock(shard.path.name):
+            if not shard.is_sound:
+                shard.write(
+                    Contents({"": [shrink(one, self.preprocessing)]}, {}) for one in images()
+                )
+            sources = shard.index()["source"]
+            return self._gathered([shard], np.column_stack([0 * sources, sources]), {})
 
-        def sources() -> Iterator[Contents]:
-            return (Contents({"": [shrink(image, self.preprocessing)]}, {}) for image in images())
+    @property
+    def _folder(self) -> Path:
+        key = digest_of(DECODER_VERSION, settings(self.preprocessing))
+        return self.store.folder(f"pixels/{key}")
 
-        return self._cached(identity, sources)
+    def _name(self, *arrays: np.ndarray) -> str:
+        return digest_of(
+            self._folder.name, [hashlib.sha256(a.tobytes()).hexdigest() for a in arrays]
+        )
 
-    def _cached(
-        self, identity: object, sources: Callable[[], Iterable[Decoded]], paths: Sequence[str] = ()
+    def _add(self, numbers: np.ndarray, paths: list, boxes: list) -> dict[int, str]:
+        """Decode files into a new shard. Returns why some made no image."""
+        self._refuse_without_room(len(paths))
+        shard = Shard(self._folder / self._name(numbers))
+        problems = shard.write(decode_files(paths, self.preprocessing, boxes), paths)
+        # A file may be unreadable for a passing reason, so that is not remembered.
+        numbers[list(problems)] = 0
+        with sealing(shard.path.with_suffix(".sources")) as partial:
+            numbers.tofile(partial)
+        return problems
+
+    def _find(self, numbers: np.ndarray) -> tuple[list[Shard], np.ndarray]:
+        """Some shards, and (sources, 2): each source's among them, or -1, and its number there."""
+        shards: list[Shard] = []
+        places = np.full((len(numbers), 2), -1)
+        for path in filter(keep_if_sound, sorted(self._folder.glob("*.sources"))):
+            held, sources = np.unique(np.fromfile(path, np.uint64), return_index=True)
+            at = held.searchsorted(numbers).clip(max=len(held) - 1)
+            is_here = (held[at] == numbers) & (places[:, 0] < 0)
+            if is_here.any() and Shard(path).is_sound:
+                places[is_here, 0], places[is_here, 1] = len(shards), sources[at[is_here]]
+                shards.append(Shard(path))
+        return shards, places
+
+    def _gathered(
+        self, shards: list[Shard], places: np.ndarray, problems: dict[int, str]
     ) -> Pixels:
-        key = digest_of(DECODER_VERSION, identity, settings(self.preprocessing))
-        path = self.store.folder("pixels") / f"{key}.npy"
-        index, notes = path.with_suffix(".index"), path.with_suffix(".json")
-        with self.store.lock(key):
-            if not keep_if_sound(path, path.with_suffix(".thumbnails"), index, notes):
-                found = _write(path, sources(), paths)
-                with sealing(notes) as partial:
-                    partial.write_text(json.dumps(found), encoding="utf-8")
-            problems, inner_paths, skipped = json.loads(notes.read_text(encoding="utf-8"))
-            if problems:
-                # A file may have been unreadable for a passing reason, so this is not reused.
-                unseal(notes)
-            records = np.fromfile(index, INDEX)
-        return Pixels(path, records, self.preprocessing, dict(problems), dict(inner_paths), skipped)
+        """The images of each source in turn."""
+        parts = [pd.DataFrame(columns=["source", "shard", "row"], dtype=int)]
+        inner_paths: dict[tuple, str] = {}
+        skipped: list[tuple[int, str, str]] = []
+        indices = [shard.index() for shard in shards]
+        for number, (shard, index) in enumerate(zip(shards, indices, strict=True)):
+            sources = np.flatnonzero(places[:, 0] == number)
+            wanted = pd.DataFrame({"source": sources, "own": places[sources, 1]})
+            held = pd.DataFrame({"own": index["source"], "shard": number, "row": range(len(index))})
+            parts.append(wanted.merge(held).drop(columns="own"))
+            scans, files = shard.notes()
+            inner_paths |= {(number, row): path for row, path in scans}
+            left_out = wanted.merge(pd.DataFrame(files, columns=["own", "path", "why"]))
+            skipped += left_out[["source", "path", "why"]].itertuples(index=False, name=None)
+        images = pd.concat(parts).sort_values(["source", "row"])
+        rows, records = images[["shard", "row"]].to_numpy(), np.empty(len(images), INDEX)
+        for number, index in enumerate(indices):
+            records[rows[:, 0] == number] = index[rows[rows[:, 0] == number, 1]]
+        records["source"] = images.source
+        names = [shard.path.stem for shard in shards]
+        view = self._folder / f"{self._name(np.array(names), rows, records)}.view"
+        if not keep_if_sound(view):
+            write_view(view, names, rows, records["channels"].max(initial=1))
+        found = enumerate(map(inner_paths.get, map(tuple, rows.tolist())) if inner_paths else ())
+        named = {position: path for position, path in found if path}
+        return Pixels(view, records, self.preprocessing, problems, named, skipped)
+
+    def _refuse_without_room(self, files: int) -> None:
+        least, free = files * self.preprocessing.image_size**2, shutil.disk_usage(self._folder).free
+        if least > free:
+            raise InputError(
+                f"store: the images need {least / 1e6:,.0f} MB or more, and {self.store.root} has "
+                f"{free / 1e6:,.0f} MB free. Run `medlib store --prune`, or choose another store."
+            )
 
 
 def decode_files(
@@ -140,74 +194,8 @@ def stamps(paths: Iterable[str | Path]) -> list:
             found.append(str(path))
             continue
         inside = stamps(files_under(path)) if S_ISDIR(stat.st_mode) else 0
+        if str(path).lower().endswith((".mhd", ".nhdr")):  # their voxels lie in a file beside them
+            beside = Path(path).parent.glob(f"{glob.escape(Path(path).stem)}.*raw*")
+            inside = stamps(sorted(beside))
         found.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, inside))
     return found
-
-
-def _write(path: Path, sources: Iterable[Decoded], paths: Sequence[str]) -> tuple[list, list, list]:
-    """Stream images, thumbnails and index to disk. Returns the last three fields of `Pixels`."""
-    problems, inner_paths, skipped = [], [], []
-    with (
-        _appending(path) as images,
-        _appending(path.with_suffix(".thumbnails")) as thumbnails,
-        sealing(path.with_suffix(".index")) as partial,
-        partial.open("wb") as index,
-    ):
-        for source, decoded in enumerate(sources):
-            if isinstance(decoded, Unreadable):
-                problems.append((source, str(decoded)))
-                continue
-            for file, why in decoded.skipped.items():
-                skipped.append((source, os.path.relpath(file, paths[source]), why))
-            for name, image in ((n, i) for n, scan in decoded.scans.items() for i in scan):
-                if len(decoded.scans) > 1:
-                    inner_paths.append((images.count, os.path.relpath(name, paths[source])))
-                images.append(image.image)
-                if image.thumbnail is not None:
-                    thumbnails.append(image.thumbnail[..., None])
-                view = VIEW_NAMES.index(image.view)
-                index.write(
-                    RECORD.pack(
-                        source, image.digest, view, image.volume, image.patient, image.study
-                    )
-                )
-    return problems, inner_paths, skipped
-
-
-class _ImageFile:
-    """An npy file of unknown length. It has one channel until a colour image turns up."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.count, self.shape = file, 0, (0, 0, 1)
-        self.write_header()
-        self.start = file.tell()
-
-    def append(self, image: np.ndarray) -> None:
-        if image.shape[2] > self.shape[2]:
-            self._to_colour(image.shape[0] * image.shape[1])
-        self.shape = image.shape[0], image.shape[1], max(image.shape[2], self.shape[2])
-        self.file.write((image if image.shape == self.shape else image.repeat(3, 2)).tobytes())
-        self.count += 1
-
-    def write_header(self) -> None:
-        """NumPy pads a header to 128 bytes, which holds any shape of ours."""
-        self.file.seek(0)
-        about = {"descr": "|u1", "fortran_order": False, "shape": (self.count, *self.shape)}
-        write_array_header_1_0(self.file, about)
-
-    def _to_colour(self, size: int) -> None:
-        # From the end, so that nothing is overwritten before it is read.
-        for index in reversed(range(self.count)):
-            self.file.seek(self.start + index * size)
-            grey = np.frombuffer(self.file.read(size), np.uint8)
-            self.file.seek(self.start + 3 * index * size)
-            self.file.write(grey.repeat(3).tobytes())
-        self.file.seek(0, os.SEEK_END)
-
-
-@contextlib.contextmanager
-def _appending(path: Path) -> Iterator[_ImageFile]:
-    with sealing(path) as partial, partial.open("wb+") as file:
-        images = _ImageFile(file)
-        yield images
-        images.write_header()

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from medlib.data.manifest import Manifest, scramble
-from medlib.spec import Examples, Rows
+from medlib.spec import Examples
 
 
 class Shuffle:
@@ -22,7 +22,6 @@ class Shuffle:
         self.counts = manifest.counts[split]
         self.starts = self.counts.cumsum() - self.counts.ravel()
         rows = manifest.split_rows[split]
-        self.whole = Listed(manifest, rows)
         places = scramble(manifest.rows.digest.to_numpy()[rows] ^ scramble(np.array([seed])))
         self.order = rows[np.lexsort((places, manifest.cells[rows]))]
         # With running sums, the digest of a quota costs one subtraction for each cell.
@@ -46,10 +45,6 @@ class Quota:
         running, starts = self.shuffle.running_hash, self.shuffle.starts
         return _summed(running[starts + self.counts] - running[starts])
 
-    @property
-    def whole(self) -> "Listed":
-        return self.shuffle.whole
-
     def __len__(self) -> int:
         return int(self.counts.sum())
 
@@ -64,19 +59,14 @@ class Quota:
 
 @dataclass(frozen=True, eq=False)
 class Listed:
-    """Rows by their ascending numbers, which may have been `cut_from` others."""
+    """Rows by their ascending numbers."""
 
     manifest: Manifest
     rows: np.ndarray
-    cut_from: Rows | None = None
 
     @cached_property
     def digest(self) -> str:
         return _summed(self.manifest.hashes[self.rows])
-
-    @property
-    def whole(self) -> Rows:
-        return self.cut_from or self
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -90,7 +80,14 @@ class Listed:
         volumes = None if manifest.volumes is None else manifest.volumes[rows]
         targets, domains = manifest.targets[rows], manifest.cells[rows] % len(manifest.domains)
         views = None if volumes is None else tuple(sorted(set(manifest.rows.view[rows]) - {""}))
-        columns = positions, targets, domains, self.digest, volumes
+        columns = (
+            positions,
+            targets,
+            domains,
+            manifest.rows.digest.to_numpy()[rows],
+            self.digest,
+            volumes,
+        )
         return Examples(manifest.pixels, *columns, views=views or None)
 
 

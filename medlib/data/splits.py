@@ -27,6 +27,11 @@ def complete_splits(manifest: Manifest) -> Manifest:
     if len(given) < 3:
         manifest = _cut(manifest, TEST_FRACTION if given == {"train"} else 0)
     if not len(manifest.split_rows["test"]):
+        if (distinct := manifest.rows.twin.nunique()) < len(manifest.rows) / 2:
+            raise InputError(
+                f"{manifest.name} has {len(manifest.rows):,} images, but they are copies of "
+                f"{distinct:,}, which is too few to split. `medlib audit` lists them."
+            )
         raise InputError(
             f"{manifest.name} is too small to set a test split aside: that takes three patients, "
             "or three images. Add images, or a split column."

@@ -19,6 +19,7 @@ from threadpoolctl import threadpool_limits
 from medlib.data.pixels import Pixels
 from medlib.data.readers.decode import BILINEAR, THUMBNAIL_SIDE
 from medlib.files import keep_if_sound, sealing
+from medlib.squares import Squares
 
 TWIN, NEIGHBOUR = 0.995, 0.9
 BLURS, FREQUENCIES = (1, 2), 18
@@ -76,7 +77,7 @@ def find_twins(datasets: Sequence[Pixels]) -> Twins:
     return Twins(group, pairs[group[pairs[:, 0]] != group[pairs[:, 1]]], blank)
 
 
-def _features(arrays: Sequence[np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
+def _features(arrays: Sequence[Squares], count: int) -> tuple[np.ndarray, np.ndarray]:
     """Unit vectors, with the coefficients that a mirror keeps first; and which images are blank."""
     features, blank = np.empty((count, FREQUENCIES**2), np.int16), np.empty(count, bool)
     squares = (np.pi * np.arange(FREQUENCIES) / THUMBNAIL_SIDE) ** 2

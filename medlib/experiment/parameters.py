@@ -192,6 +192,7 @@ class Parameters(BaseModel):
     presets: ClassVar[Presets]
 
     preset: Annotated[str, one_of("quick", "laptop", "paper")] = "quick"
+    path_column: str | None = None
     domain_column: str | None = None
     patient_column: str | None = None
     out: Location

@@ -11,6 +11,7 @@ from medlib.data.selection import percent_of
 from medlib.grid.plan import Amount, Design, name_of
 from medlib.grid.results import GridResults
 from medlib.report.style import WIDTH_INCHES, Plot, heat_map, name_cells, panels, short, styled
+from medlib.squares import Squares
 
 MOST_EXAMPLE_CELLS_A_SIDE = 20
 
@@ -92,7 +93,7 @@ def examples(manifest: Manifest) -> Plot:
     classes, domains = (
         names[:MOST_EXAMPLE_CELLS_A_SIDE] for names in (manifest.labels, manifest.domains)
     )
-    pixels = np.load(manifest.pixels, mmap_mode="r")
+    pixels = Squares(manifest.pixels)
     side, gap = pixels.shape[1], max(1, pixels.shape[1] // 14)
     tiles = np.full((len(domains), len(classes), side + gap, side + gap, 3), 255, np.uint8)
     tiles[:, :, :side, :side] = 238

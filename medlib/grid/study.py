@@ -16,7 +16,7 @@ from medlib.data.pixels import PixelCache
 from medlib.data.readers import polymnist
 from medlib.data.readers.sources import Source, open_dataset
 from medlib.data.readers.table import Columns
-from medlib.data.selection import rows_in_any
+from medlib.data.selection import percent_of, rows_in_any
 from medlib.errors import InputError, RunError, listing, plural, suggest
 from medlib.experiment.parameters import (
     PAPER_RESNET,
@@ -116,7 +116,9 @@ class GridStudy(Study):
     def source(self) -> Source:
         headers = self.label_column, self.domain_column, self.patient_column
         domains: dict[str, list] = {name: [] for name in self.only_domains or ()}
-        return Source(self.data, Columns(*headers, self.dataset.headers), domains=domains)
+        return Source(
+            self.data, Columns(*headers, self.path_column, self.dataset.headers), domains=domains
+        )
 
     def amounts(self) -> list[Amount]:
         counts = self.manifest.counts
@@ -143,11 +145,13 @@ class GridStudy(Study):
         return list(range(np.prod(self.manifest.shape)))
 
     def percents(self) -> list[float]:
-        images = self.manifest.counts["train"].sum()
-        fitting = sum(images * p / 100 <= self.most_sampled_images for p in SCALED_PERCENTS)
-        return self.sampling_percents or [
-            *SCALED_PERCENTS[: max(fitting, 2)][-self.percent_count :]
+        """Where cells are tiny, a small percentage of each rounds to nothing."""
+        counts = self.manifest.counts["train"]
+        usable: list[float] = [
+            p for p in SCALED_PERCENTS if percent_of(counts, p).sum() >= counts.sum() * p / 400
         ]
+        fitting = sum(counts.sum() * p / 100 <= self.most_sampled_images for p in usable)
+        return self.sampling_percents or usable[: max(fitting, 2)][-self.percent_count :]
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -186,7 +190,10 @@ class GridStudy(Study):
             trainings[amount] = variant.model, self.recipes(variant, self.manifest, 1, **changes)
         plan = make_plan(replace(design, amounts=list(trainings)), trainings)
         if not plan.runs:
-            cause = "too few training images" if plan.too_small else "no test image in a held cell"
+            held = listing(
+                [" / ".join(self.manifest.cell_names(c)) for c in design.held_cells], 5, "; "
+            )
+            cause = "too few training images" if plan.too_small else f"no test image in {held}"
             raise InputError(
                 f"There is nothing to train: {cause}. See sampling_percents and cells."
             )

@@ -13,7 +13,9 @@ from medlib.errors import InputError
 from medlib.spec import Backbone, digest_of
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+OPEN_CLIP_CONFIG, PROCESSOR_CONFIG = "open_clip_config.json", "preprocessor_config.json"
 ALEXNET = "alexnet"
+HALVES = {"mean": [0.5] * 3, "std": [0.5] * 3}
 
 
 def find_backbone(name: str) -> Backbone:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 import torchvision
@@ -18,21 +19,38 @@ from torch import Tensor, nn
 
 from medlib.errors import RunError, listing
 from medlib.files import sealing
-from medlib.models.backbones import ALEXNET, CONFIG
+from medlib.models.backbones import ALEXNET, CONFIG, HALVES, OPEN_CLIP_CONFIG, PROCESSOR_CONFIG
 from medlib.models.networks import alexnet_features, empty_vit
 from medlib.models.saved import write_backbone
-from medlib.models.vit_files import OPEN_CLIP_CONFIG, PROCESSOR_CONFIG
 
 State = dict[str, Tensor]
 IMAGENET = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
 FIRST_WEIGHT = "patch_embed.proj.weight"
 # What pretraining left beside the backbone.
 SPARE = r"head|decoder|mask_token|pooler|classifier|dino_head|ibot_head|predictor"
+# Where heads are not 64 wide: ViT-H's and ViT-g's, by width.
+HEADS = {1280: 16, 1408: 16}
+UNSTATED = (
+    "It does not say how it normalises, how it pools or how many heads it has. Give it as "
+    "FAMILY:FILE, such as imagenet:FILE for ImageNet's statistics, the class token and heads 64 "
+    "wide. Or state num_heads, mean, std and global_pool in FILE.json beside it."
+)
+# Training scripts save their arguments and NumPy's numbers beside the weights. None runs code.
+_SCALAR = np.float64().__reduce__()[0]
+HARMLESS: list = [argparse.Namespace, np.dtype, np.ndarray, _SCALAR, np.empty(0).__reduce__()[0]]
+HARMLESS += [type(np.dtype(kind)) for kind in "?bBhiledf"]
+HARMLESS += [
+    (part, f"numpy.core.multiarray.{part.__name__}") for part in HARMLESS[3:5]
+]  # NumPy 1's
 RENAMES = {
     r"embeddings\.patch_embeddings\.projection": "patch_embed.proj",
     r"embeddings\.position_embeddings": "pos_embed",
     r"embeddings\.(cls_token|mask_token|register_tokens)": r"\1",
-    r"encoder\.layer\.": "blocks.",
+    r"\b(encoder\.layer|layers)\.(?=\d)": "blocks.",
+    r"attention\.q_proj": "attn.query",
+    r"attention\.k_proj": "attn.key",
+    r"attention\.v_proj": "attn.value",
+    r"attention\.o_proj": "attn.proj",
     r"attention\.attention\.": "attn.",
     r"attention\.output\.dense": "attn.proj",
     r"layernorm_before": "norm1",
@@ -45,9 +63,12 @@ RENAMES = {
 }
 
 
-def convert_vit(weights: str, configs: dict[str, dict], facts: dict) -> tuple[dict, State]:
-    given = configs.get(CONFIG, {})
-    state = _backbone_part(_read(weights))
+def convert_vit(weights: str, configs: dict[str, dict], facts: dict | None) -> tuple[dict, State]:
+    """`facts` are None for a file of no known family."""
+    given, (saved, wrappers) = configs.get(CONFIG, {}), _read(weights)
+    state = _backbone_part(saved)
+    known = facts if facts is not None else _own_facts(saved, wrappers)
+    facts = known or {}
     if "architecture" in given:
         architecture, arguments = given["architecture"], dict(given.get("model_args", {}))
         is_mae = given["pretrained_cfg"].get("tag") == "mae"
@@ -56,14 +77,17 @@ def convert_vit(weights: str, configs: dict[str, dict], facts: dict) -> tuple[di
         architecture, arguments = "vit_base_patch16_224", _arguments(state, given, facts)
         is_mae = given.get("model_type") == "vit_mae"
         facts = IMAGENET | facts | _statistics(configs)
-    if is_mae or "global_pool" in facts:
+    if is_mae or facts.get("global_pool") == "avg":
+        arguments |= {"global_pool": "avg", "fc_norm": facts.get("fc_norm", True)}
+    if arguments.get("fc_norm"):
         # MAE pools, and then normalises.
-        arguments["global_pool"] = "avg"
         state = {re.sub(r"^norm\.", "fc_norm.", name): value for name, value in state.items()}
 
     config = {"architecture": architecture, "num_classes": 0, "model_args": arguments}
     network = _plain_vit(config)
     _check_fit(network, state)
+    if known is None and not given:
+        raise RunError(UNSTATED)
     side = network.patch_embed.img_size[0]
     config["pretrained_cfg"] = {name: facts[name] for name in IMAGENET} | {
         "input_size": [3, side, side],
@@ -77,7 +101,7 @@ def convert_vit(weights: str, configs: dict[str, dict], facts: dict) -> tuple[di
         "patch": network.patch_embed.patch_size[0],
         "leading": network.num_prefix_tokens,
         "pooling": "class token" if network.global_pool == "token" else "mean patch",
-        "norm_eps": given.get("layer_norm_eps", network.blocks[0].norm1.eps),
+        "norm_eps": (facts | given).get("layer_norm_eps", network.blocks[0].norm1.eps),
         # Positions are resampled as the checkpoint's own library does it.
         "antialias": given.get("model_type") in (None, "dinov2_with_registers"),
     } | given.get("vit", {})
@@ -87,7 +111,7 @@ def convert_vit(weights: str, configs: dict[str, dict], facts: dict) -> tuple[di
 def convert_alexnet(weights: str | None, configs: dict, facts: dict) -> tuple[dict, State]:
     published = torchvision.models.AlexNet_Weights.IMAGENET1K_V1
     try:
-        state = _read(weights) if weights else published.get_state_dict(False, check_hash=True)
+        state = _read(weights)[0] if weights else published.get_state_dict(False, check_hash=True)
     except OSError:
         raise RunError(
             f"Could not download {published.url}. Fetch it, and give it as side_backbone."
@@ -97,20 +121,31 @@ def convert_alexnet(weights: str | None, configs: dict, facts: dict) -> tuple[di
     return {"architecture": ALEXNET, "pretrained_cfg": IMAGENET}, state
 
 
-def _read(path: str) -> State:
+def _read(path: str) -> tuple[State, list[str]]:
+    """Its tensors, and the keys that they were saved under."""
     try:
         if path.endswith(".safetensors"):
-            return load_file(path)
-        # Training scripts save their arguments beside the weights. Nothing else is unpickled.
-        with torch.serialization.safe_globals([argparse.Namespace]):
+            return load_file(path), []
+        with torch.serialization.safe_globals(HARMLESS):
             content = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError):
         raise RunError("It is damaged, or holds pickled code, which medlib never runs.") from None
-    for wrapper in "teacher", "state_dict", "model":
+    wrappers = []
+    for wrapper in "teacher", "state_dict", "model_state_dict", "model_state", "model":
         if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
             content = content[wrapper]
+            wrappers.append(wrapper)
     items = content.items() if isinstance(content, dict) else ()
-    return {name: value for name, value in items if isinstance(value, Tensor)}
+    return {name: value for name, value in items if isinstance(value, Tensor)}, wrappers
+
+
+def _own_facts(saved: State, wrappers: list[str]) -> dict | None:
+    """Two families show in a file's keys: DINO's teachers, and transformers' ViT and DINOv2."""
+    if "teacher" in wrappers or any("layer_scale1.lambda1" in name for name in saved):
+        return {}
+    is_transformers = any(name.endswith("embeddings.position_embeddings") for name in saved)
+    is_mae = any(name.startswith("decoder.") for name in saved)
+    return HALVES | {"layer_norm_eps": 1e-12} if is_transformers and not is_mae else None
 
 
 def _backbone_part(state: State) -> State:
@@ -120,6 +155,8 @@ def _backbone_part(state: State) -> State:
     prefixes = [name.removesuffix(FIRST_WEIGHT) for name in state if name.endswith(FIRST_WEIGHT)]
     if len(prefixes) > 1:
         prefixes = [prefix for prefix in prefixes if not re.search("momentum|student", prefix)]
+    if any(name.endswith("visual.conv1.weight") for name in state):
+        raise RunError("It has open_clip's own kind of tower, and medlib loads only timm trunks.")
     if len(prefixes) != 1:
         raise RunError(f"It must hold one plain ViT, and holds {len(prefixes)}.")
     inside = {k.removeprefix(prefixes[0]): v for k, v in state.items() if k.startswith(prefixes[0])}
@@ -146,13 +183,13 @@ def _arguments(state: State, given: dict, facts: dict) -> dict[str, Any]:
         )
     width, _, patch, _ = state[FIRST_WEIGHT].shape
     positions = state["pos_embed"].shape[1]
-    grid = int(positions**0.5)
+    grid, usual_heads = int(positions**0.5), HEADS.get(width, max(width // 64, 1))
     return {
         "img_size": grid * patch,
         "patch_size": patch,
         "embed_dim": width,
         "depth": 1 + max(int(name.split(".")[1]) for name in state if name.startswith("blocks.")),
-        "num_heads": given.get("num_attention_heads", facts.get("num_heads", max(width // 64, 1))),
+        "num_heads": given.get("num_attention_heads", facts.get("num_heads", usual_heads)),
         "mlp_ratio": len(state["blocks.0.mlp.fc1.weight"]) / width,
         "qkv_bias": "blocks.0.attn.qkv.bias" in state,
         "init_values": 1.0 if "blocks.0.ls1.gamma" in state else None,
@@ -165,7 +202,13 @@ def _arguments(state: State, given: dict, facts: dict) -> dict[str, Any]:
 
 def _statistics(configs: dict[str, dict]) -> dict:
     if processor := configs.get(PROCESSOR_CONFIG):
-        return {name: processor[f"image_{name}"] for name in IMAGENET}
+        stated = {"mean": [0.0] * 3, "std": [1.0] * 3}
+        if processor.get("do_normalize", True):
+            stated = {name: processor[f"image_{name}"] for name in IMAGENET}
+        # It normalises bytes times this, and medlib's images are bytes over 255.
+        scale = 255 * processor.get("rescale_factor", 1 / 255)
+        scale = scale if processor.get("do_rescale", True) else 255
+        return {k: (np.broadcast_to(v, 3) / round(scale, 9)).tolist() for k, v in stated.items()}
     if "model_type" in configs.get(CONFIG, {}):
         raise RunError(f"Its folder lacks {PROCESSOR_CONFIG}, which gives its normalisation.")
     inputs = configs.get(OPEN_CLIP_CONFIG, {}).get("preprocess_cfg", {})

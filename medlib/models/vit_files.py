@@ -2,21 +2,32 @@
 
 import fnmatch
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from medlib.errors import InputError, RunError, listing
 from medlib.files import keep_if_sound
 from medlib.models import backbones
-from medlib.models.backbones import ALEXNET, CONFIG, WEIGHTS, fetch, read_config
+from medlib.models.backbones import (
+    ALEXNET,
+    CONFIG,
+    HALVES,
+    OPEN_CLIP_CONFIG,
+    PROCESSOR_CONFIG,
+    WEIGHTS,
+    fetch,
+    read_config,
+)
 from medlib.models.methods import BUILT, STOCK
 from medlib.spec import Backbone, digest_of
 from medlib.store import Store
 from medlib.workers import Worker
 
 # Raise this when any checkpoint would convert differently.
-CONVERTER_VERSION = 1
-OPEN_CLIP_CONFIG, PROCESSOR_CONFIG = "open_clip_config.json", "preprocessor_config.json"
+CONVERTER_VERSION = 2
 WEIGHT_FILES = (
     WEIGHTS,
     "pytorch_model.bin",
@@ -28,7 +39,7 @@ WEIGHT_SUFFIXES = ".safetensors", ".pth", ".pt", ".bin", ".tar", ".torch", ".ckp
 
 @dataclass(frozen=True)
 class Family:
-    """Where a published model lives, how its bare files are named, and what they do not say."""
+    """Where a published model lives, the patterns of its bare files, and what they do not say."""
 
     repository: str | None
     files: str
@@ -42,8 +53,8 @@ _LUNIT = {"mean": [0.70322989, 0.53606487, 0.66096631], "std": [0.21716536, 0.26
 FAMILIES = {
     "mae": Family("facebook/vit-mae-base", "mae_*", _MEAN_POOLED),
     "moco-v3": Family(None, "*vit-[sb]-300ep*", {"num_heads": 12}),
-    "dino": Family("timm/vit_base_patch16_224.dino", "dino_vitbase*"),
-    "dinov2": Family("timm/vit_base_patch14_dinov2.lvd142m", "dinov2_*"),
+    "dino": Family("timm/vit_base_patch16_224.dino", "dino_vitbase* dino_deitsmall*"),
+    "dinov2": Family("timm/vit_base_patch14_dinov2.lvd142m", "dinov2_* retfound_dinov2*"),
     "dinov2-small": Family("timm/vit_small_patch14_dinov2.lvd142m", "dinov2_*"),
     "vit-tiny": Family("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", ""),
     "biomedclip": Family(
@@ -62,10 +73,12 @@ FAMILIES = {
     ),
     "retfound": Family(
         "YukunZhou/RETFound_mae_natureCFP",
-        "retfound*",
+        "retfound_mae* retfound_cfp* retfound_oct*",
         _MEAN_POOLED,
         ("RETFound_mae_natureCFP.pth",),
     ),
+    "retfound-green": Family(None, "retfoundgreen*", _MEAN_POOLED | HALVES | {"fc_norm": False}),
+    "imagenet": Family(None, ""),
 }
 
 
@@ -94,9 +107,12 @@ def find_vit(name: str, store: Store) -> Backbone:
     else:
         repository = place if "/" in place else f"timm/{backbones.with_default_tag(place)}"
         weights = _download(repository, family.weights if family else WEIGHT_FILES)
-    named = (f for f in FAMILIES.values() if fnmatch.fnmatch(weights.name.lower(), f.files))
+    fits = partial(fnmatch.fnmatch, weights.name.lower())
+    named = (f for f in FAMILIES.values() if any(map(fits, f.files.split())))
     family = family or next(named, None)
-    return _converted("vit", name, weights, family.facts if family else {}, store)
+    return _converted(
+        "vit", name, weights, _stated_facts(weights) or (family.facts if family else None), store
+    )
 
 
 def find_side_network(name: str, store: Store) -> Backbone:
@@ -150,6 +166,25 @@ def _download(repository: str, filenames: tuple[str, ...]) -> Path:
     return weights
 
 
+class Stated(BaseModel, extra="forbid", defer_build=True):
+    """What a user says of a bare file, in a JSON file beside it."""
+
+    num_heads: PositiveInt
+    mean: tuple[float, float, float]
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+    global_pool: Literal["token", "avg"]
+
+
+def _stated_facts(weights: Path) -> dict | None:
+    if not (path := weights.with_name(f"{weights.name}.json")).is_file():
+        return None
+    try:
+        return Stated.model_validate_json(path.read_bytes()).model_dump(mode="json")
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise InputError(f"backbone: in {path.name}, {'; '.join(problems)}.") from None
+
+
 def _configs(weights: Path) -> dict[str, dict]:
     """The JSON files that belong with a standard weights file."""
     names = (CONFIG, OPEN_CLIP_CONFIG, PROCESSOR_CONFIG) if weights.name in WEIGHT_FILES else ()
@@ -167,7 +202,9 @@ def _configs(weights: Path) -> dict[str, dict]:
     return configs
 
 
-def _converted(kind: str, name: str, weights: Path | None, facts: dict, store: Store) -> Backbone:
+def _converted(
+    kind: str, name: str, weights: Path | None, facts: dict | None, store: Store
+) -> Backbone:
     configs = _configs(weights) if weights else {}
     digest = digest_of(CONVERTER_VERSION, weights and backbones.sha256(weights), configs, facts)
     folder = store.folder("backbones") / digest

@@ -1,11 +1,11 @@
 """Twins side by side, so that a reader can judge them."""
 
-import numpy as np
 import pandas as pd
 
 from medlib.data.audit import PAIRS_SHOWN
 from medlib.data.manifest import Manifest
 from medlib.report.style import Plot, panels, picture, short, styled
+from medlib.squares import Squares
 
 
 @styled
@@ -17,7 +17,7 @@ def pairs(
     title = " above ".join(dict.fromkeys(manifest.name for manifest in manifests))
     figure, axes = panels(title, 2, PAIRS_SHOWN, 1.05)
     for row, manifest, side in zip(axes, manifests, sides, strict=True):
-        pixels = np.load(manifest.pixels, mmap_mode="r")
+        pixels = Squares(manifest.pixels)
         for axis, image in zip(row, side.itertuples(), strict=False):
             picture(axis, pixels[image.position] / 255)
             axis.set_title(f"{image.split}\n{short(image.label, 14)}".strip(), size=7)

@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+import re
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
 
 from medlib.ledger import note_saved
 
@@ -21,12 +23,15 @@ from medlib.ledger import note_saved
 SERIES_COLOURS = "#0072B2", "#D55E00", "#009E73"
 GUIDE: dict = {"color": "0.25", "linewidth": 0.8, "linestyle": "--", "zorder": 1}
 CHANCE: dict = GUIDE | {"linestyle": ":"}
-WIDTH_INCHES, DPI = 7.6, 150
+WIDTH_INCHES, DPI, MOST_CLASSES = 7.6, 150, 30
+# Matplotlib's own font has no Chinese, Japanese or Korean letters.
+EAST_ASIAN = re.compile("CJK|Source Han|WenQuanYi|Fallback|YaHei|PingFang|Malgun|Nanum|IPA|Takao")
 STYLE: Any = {
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": 10,
     "figure.constrained_layout.use": True,
+    "font.family": ["sans-serif", *sorted(filter(EAST_ASIAN.search, fontManager.get_font_names()))],
     "font.size": 9,
     "grid.color": "0.92",
     "legend.frameon": False,
@@ -114,6 +119,12 @@ def name_cells(axis: Axes, down: Sequence[str], across: Sequence[str], cell_inch
             label.set(rotation=35, ha="right", rotation_mode="anchor")
     axis.tick_params(length=0)
     axis.spines[:].set_visible(False)
+
+
+def most_telling(weights: np.ndarray, kind: str) -> tuple[np.ndarray, str]:
+    """The classes that a figure has room for, in order, and what its caption says of the rest."""
+    shown = np.sort(np.argsort(-weights, kind="stable")[:MOST_CLASSES])
+    return shown, f" Only the {len(shown)} {kind} are drawn." if len(shown) < len(weights) else ""
 
 
 def short(name: str, width: int = 24) -> str:

@@ -219,7 +219,6 @@ class OpenField:
         def trained(run: Run) -> Run:
             copies = max(self.frozen_images // len(self._rows.train), 1)
             rows = self._reached(self.frozen_images // copies, run.seed)
-            rows = replace(rows, cut_from=self.task.pool)
             recipe = replace(run.recipe, batch_size=HEAD_BATCH, cached_copies=copies, augment=None)
             run = replace(run, selection=replace(run.selection, train=rows), recipe=recipe)
             run = lasting(run, HEAD_STEPS * HEAD_BATCH, CHECKPOINTS)
@@ -239,7 +238,7 @@ class OpenField:
         fewer = np.intersect1d(self._reached(len(whole) // 4, run.seed).rows, whole.indices())
         if len(np.unique(self.task.manifest.targets[fewer], axis=0)) < 2:
             return None
-        train = Listed(self.task.manifest, fewer, whole.whole)
+        train = Listed(self.task.manifest, fewer)
         selection = replace(run.selection, train=train, test=Listed(self.task.manifest, NO_ROWS))
         about = f"{run.description}, a quarter of its images"
         return replace(run, selection=selection, description=about, work=self.frozen_work / 100)

@@ -13,7 +13,6 @@ from medlib.data.folds import BY_DOMAIN, fold_manifest, fold_of_rows
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.readers import polymnist
-from medlib.data.selection import Listed
 from medlib.data.splits import split_table
 from medlib.errors import InputError, listing, suggest
 from medlib.experiment.parameters import Name, Number, Several, Values
@@ -32,7 +31,7 @@ from medlib.validation import figures
 from medlib.validation.card import Card
 from medlib.validation.handing import handover_of
 from medlib.validation.scored import Scored
-from medlib.validation.thresholds import against_the_rest, sensitive_threshold
+from medlib.validation.thresholds import against_the_rest, sensitive_threshold, truth_of
 from medlib.workers import cpu_worker
 
 PREVIEWED_IMAGES, MOST_FOLDS = 6, 100
@@ -76,11 +75,7 @@ class YourTask(SearchStudy):
             raise InputError(f"positive_label: there is no class {positive!r}. {hint}")
         if self.grades and (manifest.multi_label or set(self.grades) != set(classes)):
             raise InputError(f"grades: list each class once, in order, from {listing(classes)}.")
-        if not self.folds:
-            return [task]
-        count = len(manifest.domains) if self.folds == BY_DOMAIN else self.folds
-        pool = Listed(manifest, np.arange(len(manifest.rows)))
-        return [replace(task, pool=pool, sharers=1 + int(count))]
+        return [task]
 
     @cached_property
     def fold_tasks(self) -> dict[str, Task]:
@@ -88,7 +83,7 @@ class YourTask(SearchStudy):
         if not self.folds:
             return {}
         is_numbered = isinstance(self.folds, int)
-        folds = range(1, task.sharers) if is_numbered else task.manifest.domains
+        folds = range(1, int(self.folds) + 1) if is_numbered else task.manifest.domains
         for fold in map(str, folds):
             name = f"fold {fold}" if is_numbered else f"the domain {fold}"
             manifest = fold_manifest(task.manifest, self._fold_of_rows == fold, name)
@@ -100,8 +95,7 @@ class YourTask(SearchStudy):
         tasks = [*self.tasks, *self.fold_tasks.values()]
         for task in tasks if self.target_sensitivity else ():
             for rows in self.selections(task).values():
-                targets, k = rows.validation.examples().targets, self._positive
-                if not (targets[:, k] == 1 if targets.ndim == 2 else targets == k).any():
+                if 1 not in truth_of(rows.validation.examples().targets, self._positive):
                     raise InputError(
                         f"target_sensitivity: the validation split of {task.name} has no image of "
                         f"{self.positive_label} to set a threshold by."

@@ -3,10 +3,12 @@
 import heapq
 import json
 import platform
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+
+import numpy as np
 
 from medlib.errors import InputError, RunError, plural
 from medlib.files import keep_if_sound, sealing
@@ -52,20 +54,30 @@ class Cost:
 def estimate_seconds(rounds: Sequence[Sequence[Run]], store: Store, devices: list[str]) -> float:
     """Each round starts when the one before it has ended."""
     paces = _paces([run for runs in rounds for run in runs], store, devices)
-    # A cache is filled once, by every worker, whichever rounds read it.
-    caches: dict[tuple, float] = {}
-    for run in (run for runs in rounds for run in runs if run.recipe.cached_copies):
-        prefix, rows = (run.model.backbones, BUILT[run.model.method].cached), run.selection
-        each = paces[run.model, run.recipe.preprocessing]["cached_image"]
+    seconds = sum(_round_seconds(runs, paces, len(devices)) for runs in rounds)
+    caching = _caching_seconds([run for runs in rounds for run in runs], paces)
+    return seconds and START_SECONDS + seconds + caching / len(devices)
+
+
+def _caching_seconds(runs: Sequence[Run], paces: dict[tuple, dict[str, float]]) -> float:
+    """Each copy of an image is computed once, whichever runs read it."""
+    numbers: dict[tuple, dict[tuple, np.ndarray]] = defaultdict(dict)
+    each = {}
+    for run in (run for run in runs if run.recipe.cached_copies):
+        rows, recipe = run.selection, run.recipe
+        cache = run.model.backbones, BUILT[run.model.method].cached, recipe.preprocessing
+        each[cache] = paces[run.model, recipe.preprocessing]["cached_image"]
         for split, copies in (
-            (rows.train, run.recipe.cached_copies),
+            (rows.train, recipe.cached_copies),
             (rows.validation, 1),
             (rows.test, 1),
         ):
-            for copy in range(copies or 0):
-                caches[prefix, split.whole.digest, copy] = each * len(split.whole)
-    seconds = sum(_round_seconds(runs, paces, len(devices)) for runs in rounds)
-    return seconds and START_SECONDS + seconds + sum(caches.values()) / len(devices)
+            if (split.digest, copies) not in numbers[cache]:
+                numbers[cache][split.digest, copies] = split.examples().copy_numbers(copies or 1)
+    return sum(
+        each[cache] * len(np.unique(np.concatenate([*sets.values()], axis=None)))
+        for cache, sets in numbers.items()
+    )
 
 
 def _round_seconds(

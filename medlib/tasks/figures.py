@@ -9,7 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from medlib.data.manifest import SPLITS, Manifest
-from medlib.report.style import GUIDE, SERIES_COLOURS, Plot, heat_map, panels, short, styled
+from medlib.report.style import (
+    GUIDE,
+    SERIES_COLOURS,
+    Plot,
+    heat_map,
+    most_telling,
+    panels,
+    short,
+    styled,
+)
 from medlib.tasks.results import TaskResults, metric_names
 
 
@@ -18,12 +27,16 @@ def class_counts(manifest: Manifest) -> Plot:
     """Each class's images in each split, for a dataset that need have no domains."""
     targets = manifest.targets
     truth = (
-        targets == 1 if manifest.multi_label else np.eye(len(manifest.classes), dtype=bool)[targets]
+        targets == 1 if manifest.multi_label else targets[:, None] == range(len(manifest.classes))
     )
     grid = np.column_stack([truth[manifest.split_rows[split]].sum(axis=0) for split in SPLITS])
+    shown, rest = most_telling(-grid.sum(axis=1), "rarest")
+    grid = grid[shown]
     figure, [[axis]] = panels(manifest.name, 1, 1, 0.25 * len(grid), width=4.5)
-    heat_map(axis, grid, manifest.classes, SPLITS, grid.max())
-    return Plot(figure, "Images of each class in each split, before a preset takes its share.")
+    heat_map(axis, grid, [manifest.classes[k] for k in shown], SPLITS, grid.max())
+    return Plot(
+        figure, f"Images of each class in each split, before a preset takes its share.{rest}"
+    )
 
 
 @styled

@@ -13,22 +13,13 @@ from medlib.spec import Candidates, Run, Selection
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """So many `sharers`, as folds are, have the rows of one `pool`, whose features serve all."""
-
     name: str
     manifest: Manifest
     metric: str
-    pool: Listed | None = None
-    sharers: int = 1
 
     def selection(self, train: np.ndarray, validation: np.ndarray, test: np.ndarray) -> Selection:
-        # Copies of a few training images cost less than those of the whole pool.
-        is_few = self.sharers * len(train) < len(self.manifest.rows)
-        return Selection(
-            self.manifest.classes,
-            Listed(self.manifest, np.sort(train), None if is_few else self.pool),
-            *(Listed(self.manifest, np.sort(rows), self.pool) for rows in (validation, test)),
-        )
+        splits = (Listed(self.manifest, np.sort(rows)) for rows in (train, validation, test))
+        return Selection(self.manifest.classes, *splits)
 
     def scaled(self, most: dict[str, int | None], seed: int) -> Selection:
         """The task's own splits, each cut to about `most[split]` images.

@@ -19,6 +19,7 @@ from medlib.report.results import (
 )
 from medlib.report.scorer import Scorer
 from medlib.spec import Blend, Run, digest_of
+from medlib.squares import Squares
 from medlib.store import Record, Store, best_on_validation
 from medlib.tasks.plan import Entry, Task
 from medlib.validation.scored import Scored
@@ -266,7 +267,7 @@ def _gates(outcomes: Sequence[Sequence[Outcome]]) -> pd.DataFrame:
 def _kind(task: Task) -> str:
     if task.manifest.modality == "X-ray":
         return "X-ray"
-    return "colour" if np.load(task.manifest.pixels, mmap_mode="r").shape[-1] == 3 else "grey"
+    return "colour" if Squares(task.manifest.pixels).shape[-1] == 3 else "grey"
 
 
 def total_params(sizes: dict[str, int], tasks: int, classes: int) -> float:

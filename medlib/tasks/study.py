@@ -130,8 +130,8 @@ class TaskStudy(Study):
         labels = (
             tuple(self.label_column) if isinstance(self.label_column, list) else self.label_column
         )
-        columns = Columns(labels, self.domain_column, self.patient_column, for_grid=False)
-        columns = replace(columns, with_splits=with_splits)
+        columns = Columns(labels, self.domain_column, self.patient_column, self.path_column)
+        columns = replace(columns, for_grid=False, with_splits=with_splits)
         cache = PixelCache(self.store, preprocessing)
         return open_dataset(Source(place, columns), cache, self.default_dataset)
 

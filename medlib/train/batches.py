@@ -1,6 +1,5 @@
 """From cached uint8 pixels to a network's input."""
 
-import warnings
 from functools import lru_cache
 from pathlib import Path
 
@@ -12,8 +11,10 @@ from torch.nn import functional
 from medlib.errors import RunError
 from medlib.models.inputs import prepare
 from medlib.spec import Augmentation, Examples, Job, Recipe
-from medlib.train.processor import HELD_BYTES_ON_CPU, has_room
+from medlib.squares import Squares
+from medlib.train.processor import has_room
 
+UPLOADED_AT_ONCE = 4096
 # What each of a training image's random numbers in [0, 1) decides.
 WARP, SHIFT, COPY, DRAWS_PER_IMAGE = slice(0, 3), slice(3, 5), 5, 6
 
@@ -23,10 +24,11 @@ class Images:
 
     def __init__(self, examples: Examples, recipe: Recipe, device: torch.device) -> None:
         self.examples, self.recipe, self.device = examples, recipe, device
-        self.pixels = (
-            _mapped(examples.pixels) if device.type == "cpu" else _held(examples.pixels, device)
+        self.squares = _opened(examples.pixels, examples.pixels.stat().st_mtime_ns)
+        self.pixels = None if device.type == "cpu" else _held(self.squares, device)
+        self.positions = torch.tensor(
+            examples.positions, device="cpu" if self.pixels is None else device
         )
-        self.positions = torch.tensor(examples.positions, device=self.pixels.device)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -34,15 +36,15 @@ class Images:
     @property
     def resident(self) -> bool:
         """Whether a batch is made without leaving the device."""
-        return self.pixels.device.type == self.device.type
+        return self.pixels is not None or self.device.type == "cpu"
 
     def batch(self, rows: Tensor, draws: Tensor | None = None) -> Tensor:
         """Given random `draws`, the batch is for training, and is augmented as the recipe says."""
         positions, recipe = self.positions[rows.to(self.positions.device)], self.recipe
-        # A map keeps every page that it has read, so a large file gets a new one each time.
-        is_large = self.pixels.is_cpu and self.pixels.nbytes > HELD_BYTES_ON_CPU
-        source = _mapped(self.examples.pixels) if is_large else self.pixels
-        pixels = source.index_select(0, positions).to(self.device)
+        if self.pixels is None:
+            pixels = torch.from_numpy(self.squares[positions.numpy()]).to(self.device)
+        else:
+            pixels = self.pixels.index_select(0, positions)
         if draws is not None and recipe.shift_fraction:
             pixels = shift(pixels, recipe.shift_fraction, draws[:, SHIFT])
         images = prepare(pixels, recipe.preprocessing)
@@ -101,13 +103,18 @@ def augment(images: Tensor, augmentation: Augmentation, draws: Tensor) -> Tensor
     return functional.grid_sample(images, grid, align_corners=False)
 
 
-def _mapped(path: Path) -> Tensor:
-    with warnings.catch_warnings(action="ignore"):  # that the tensor cannot be written to
-        return torch.from_numpy(np.load(path, mmap_mode="r"))
+@lru_cache(maxsize=1)
+def _opened(view: Path, written: int) -> Squares:
+    return Squares(view)
 
 
 @lru_cache(maxsize=1)
-def _held(path: Path, device: torch.device) -> Tensor:
-    """Uploaded once for all of a worker's runs."""
-    pixels = _mapped(path)
-    return pixels.to(device) if has_room(device, pixels.nbytes) else pixels
+def _held(squares: Squares, device: torch.device) -> Tensor | None:
+    """Uploaded once for all of a worker's runs, if there is room."""
+    if not has_room(device, squares.nbytes):
+        return None
+    pixels = torch.empty(squares.shape, dtype=torch.uint8, device=device)
+    for at in range(0, len(squares), UPLOADED_AT_ONCE):
+        part = slice(at, at + UPLOADED_AT_ONCE)
+        pixels[part] = torch.from_numpy(squares[part])
+    return pixels

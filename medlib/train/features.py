@@ -1,27 +1,22 @@
-"""A frozen prefix's outputs, computed once for every seed, rate and method that shares them."""
+"""A frozen prefix's outputs, computed once for every table, seed and method that shares them."""
 
-import contextlib
-import math
 import shutil
 import zlib
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from filelock import Timeout
-from numpy.lib.format import open_memmap
 from torch import Tensor
 
-from medlib.files import is_sound, keep_if_sound, sealing
 from medlib.models.inputs import prediction_batch
 from medlib.spec import Examples, Job, digest_of, settings, versions
 from medlib.store import Store
 from medlib.train.batches import COPY, WARP, Images, augment, draw
+from medlib.train.feature_cache import FeatureCache
 from medlib.train.processor import has_room
 
-# A copy is cut into parts so that several workers can fill it together.
-PARTS, SMALLEST_PART = 8, 64
+# A short batch is padded to this on a CPU, so that features round alike in any company.
+LARGEST_CPU_BATCH = 20
 
 
 class Features(Images):
@@ -40,22 +35,20 @@ class Features(Images):
         copies: int,
         device: torch.device,
     ) -> None:
-        whole = examples.whole or examples
-        self.source = Images(whole, job.recipe, device)
+        self.source = Images(examples, job.recipe, device)
         self.examples, self.recipe, self.device = examples, job.recipe, device
         self.prefix, self.copies = prefix, copies
-        order = whole.positions.argsort()
-        places = order[whole.positions.searchsorted(examples.positions, sorter=order)]
-        self.places = torch.tensor(places, device=device)
-        self.part_size = max(SMALLEST_PART, math.ceil(len(whole) / PARTS))
-        self.parts: dict[tuple[int, int], np.ndarray] = {}
+        self.cache: FeatureCache | None = None
         self.held: Tensor | None = None
         if job.store and len(self):
             made_by = job.model.backbones[0].digest, prefix_name, job.model.version
             recipe = settings((job.recipe.preprocessing, job.recipe.augmentation))
-            self._fill(Store(job.store), digest_of(versions(), made_by, recipe, whole.digest))
-        if self.parts and has_room(device, sum(part.nbytes for part in self.parts.values())):
-            self.hold()
+            key = digest_of(versions(), made_by, recipe, self.source.squares.shape[3])
+            self._fill(FeatureCache(Store(job.store), key))
+        if self.cache:
+            each = self.cache.read(self.places[0, :1]).nbytes
+            if has_room(device, each * copies * len(self)):
+                self.hold()
 
     @property
     def resident(self) -> bool:
@@ -72,55 +65,44 @@ class Features(Images):
         return self._fetch(rows, copies) if self.held is None else self.held[copies, rows]
 
     def _fetch(self, rows: Tensor, copies: Tensor) -> Tensor:
-        if not self.parts:
-            return self._compute(self.places[rows], copies)
-        size, pairs = self.part_size, zip(copies.tolist(), self.places[rows].tolist(), strict=True)
-        features = np.stack(
-            [self.parts[copy, place // size][place % size] for copy, place in pairs]
-        )
-        return torch.from_numpy(features).to(self.device)
+        if not self.cache:
+            return self._compute(rows, copies)
+        places = self.places[copies.tolist(), rows.tolist()]
+        return torch.from_numpy(self.cache.read(places)).to(self.device)
 
     @torch.no_grad()
-    def _compute(self, places: Tensor, copies: Tensor) -> Tensor:
-        images = self.source.batch(places)
+    def _compute(self, rows: Tensor, copies: Tensor) -> Tensor:
+        images = self.source.batch(rows)
         if self.recipe.augmentation and (varied := copies > 0).any():
-            draws = self._draws(places[varied].tolist(), copies[varied].tolist())
+            draws = self._draws(rows[varied].tolist(), copies[varied].tolist())
             images[varied] = augment(images[varied], self.recipe.augmentation, draws)
         return self.prefix(images)
 
-    def _draws(self, places: list[int], copies: list[int]) -> Tensor:
-        """From each image's own pixels, so that its copies are the same in every cache."""
-        whole = self.source.examples
-        pixels = np.load(whole.pixels, mmap_mode="r")[whole.positions[places]]
+    def _draws(self, rows: list[int], copies: list[int]) -> Tensor:
+        """From each image's own pixels, so that its copies are the same in every table."""
+        pixels = self.source.squares[self.examples.positions[rows]]
         seeds = (zlib.crc32(image, copy) for image, copy in zip(pixels, copies, strict=True))
         return torch.cat([draw(1, torch.Generator().manual_seed(s))[:, WARP] for s in seeds])
 
-    def _fill(self, store: Store, key: str) -> None:
-        folder = store.folder("features")
-        paths = {
-            (copy, part): folder / f"{key}-{copy}-{part}.npy"
-            for copy in range(self.copies)
-            for part in range(math.ceil(len(self.source) / self.part_size))
-        }
-        if missing := [place for place, path in paths.items() if not is_sound(path)]:
+    def _fill(self, cache: FeatureCache) -> None:
+        numbers = self.examples.copy_numbers(self.copies)
+        distinct, firsts = np.unique(numbers, return_index=True)
+        size = prediction_batch(self.recipe.preprocessing, self.device)
+        size = min(size, LARGEST_CPU_BATCH) if self.device.type == "cpu" else size
+
+        def compute(wanted: np.ndarray) -> Iterator[np.ndarray]:
+            for at in range(0, len(wanted), size):
+                batch = firsts[distinct.searchsorted(wanted[at : at + size])]
+                pairs = np.divmod(np.resize(batch, size), len(self))
+                copies, rows = torch.tensor(np.array(pairs), device=self.device)
+                yield self._compute(rows, copies)[: len(batch)].cpu().numpy()
+
+        self.places = cache.find(numbers)
+        if len(missing := numbers[self.places[..., 0] < 0]):
             first = torch.zeros(1, dtype=torch.long, device=self.device)
             example = self._compute(first, first)[0]
-            if example.nbytes * self.part_size * len(missing) > shutil.disk_usage(folder).free / 2:
+            if example.nbytes * len(missing) > shutil.disk_usage(cache.folder).free / 2:
                 return
-            # First the parts that no other worker is making, then wait for the rest.
-            for timeout in 0, -1:
-                for place in missing:
-                    lock = store.lock(paths[place].name)
-                    with contextlib.suppress(Timeout), lock.acquire(timeout=timeout):
-                        if not keep_if_sound(paths[place]):
-                            self._write(paths[place], *place, tuple(example.shape))
-        self.parts = {place: np.asarray(np.load(path, "r")) for place, path in paths.items()}
-
-    def _write(self, path: Path, copy: int, part: int, shape: tuple[int, ...]) -> None:
-        places = torch.arange(len(self.source), device=self.device).split(self.part_size)[part]
-        size = prediction_batch(self.recipe.preprocessing, self.device)
-        with sealing(path) as partial:
-            array = open_memmap(partial, "w+", np.float32, (len(places), *shape))
-            for at, batch in zip(range(0, len(places), size), places.split(size), strict=True):
-                array[at : at + size] = self._compute(batch, torch.full_like(batch, copy)).cpu()
-            del array
+            cache.fill(missing, compute, tuple(example.shape))
+            self.places = cache.find(numbers)
+        self.cache = cache if self.places.min() >= 0 else None

@@ -12,14 +12,15 @@ from medlib.report.style import (
     SERIES_COLOURS,
     Plot,
     heat_map,
+    most_telling,
     panels,
     picture,
     short,
     styled,
 )
+from medlib.squares import Squares
 from medlib.validation.measures import average_precision
 from medlib.validation.scored import Scored, if_scored
-from medlib.validation.thresholds import against_the_rest
 
 CALIBRATION_BINS, ERRORS_SHOWN = 10, 6
 CURVE_COLOURS = *SERIES_COLOURS, "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"
@@ -30,17 +31,22 @@ Explain = Callable[[np.ndarray, np.ndarray], np.ndarray]
 @if_scored
 @styled
 def confusion(scored: Scored) -> Plot:
-    classes, calls, truth = scored.classes, scored.calls, scored.truth
+    mistakes = (scored.calls != scored.truth).sum(axis=0)
+    shown, rest = most_telling(mistakes, "classes with the most mistakes")
+    classes = tuple(scored.classes[k] for k in shown)
+    calls, truth, absent = (
+        flags[:, shown] for flags in (scored.calls, scored.truth, scored.absent)
+    )
     if scored.multi_label:
         across: tuple[str, ...] = "found", "missed", "false alarm", "rightly absent"
-        sides = calls & truth, ~calls & truth, calls & scored.absent, ~calls & scored.absent
+        sides = calls & truth, ~calls & truth, calls & absent, ~calls & absent
         counts = np.column_stack([side.sum(axis=0) for side in sides])
     else:
         across, counts = classes, truth.T.astype(int) @ calls
     figure, [[axis]] = panels(scored.title, 1, 1, 1 + 0.3 * len(classes), 3.5 + 0.4 * len(across))
     heat_map(axis, counts, classes, across, counts.max())
     axis.set(xlabel="Predicted", ylabel="True class")
-    return Plot(figure, "Images by their true class and the model's answer.")
+    return Plot(figure, f"Images by their true class and the model's answer.{rest}")
 
 
 @if_scored
@@ -55,7 +61,7 @@ def curves(scored: Scored) -> Plot | None:
     figure, [[roc, precision]] = panels(scored.title, 1, 2, 2.7 + 0.1 * len(shown))
     roc.plot([0, 100], [0, 100], **GUIDE)
     for k, colour in zip(shown, CURVE_COLOURS, strict=False):
-        evidence, truth = against_the_rest(scored.logits, scored.targets, k)
+        evidence, truth = scored.against_the_rest(k)
         known = truth[truth >= 0], evidence[truth >= 0]
         name = f"{short(scored.classes[k], 16)}: {with_interval(*average_precision(scored, k))}"
         roc.plot(*100 * np.array(roc_curve(*known)[:2]), c=colour, lw=1.2)
@@ -122,7 +128,7 @@ def worst_errors(scored: Scored, explain: Explain) -> Plot | None:
     worst = scored.errors().head(ERRORS_SHOWN)
     if worst.empty:
         return None
-    squares = np.load(scored.pixels, mmap_mode="r")[worst.position]
+    squares = Squares(scored.pixels)[worst.position.to_numpy()]
     maps = explain(squares, worst.mistaken.to_numpy())
     figure, axes = panels(scored.title, 2, ERRORS_SHOWN, 1.35)
     for (above, below), row, square, heat in zip(

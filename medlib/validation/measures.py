@@ -11,7 +11,6 @@ from medlib.errors import listing, plural
 from medlib.report.intervals import Estimate
 from medlib.report.results import Notes, Table, metric_name, with_interval
 from medlib.validation.scored import Scored, if_scored
-from medlib.validation.thresholds import against_the_rest
 
 # scikit-learn takes one weighting at a time, so its measures get fewer than medlib's own.
 RESAMPLES = 200
@@ -143,7 +142,7 @@ def at_threshold(scored: Scored) -> Notes | None:
 
 
 def class_auroc(scored: Scored, k: int) -> Estimate:
-    evidence, truth = against_the_rest(scored.logits, scored.targets, k)
+    evidence, truth = scored.against_the_rest(k)
     if not {0, 1} <= set(truth):
         return UNDEFINED
     scorer = replace(scored.scorer, targets=truth[:, None], class_count=1)
@@ -153,7 +152,7 @@ def class_auroc(scored: Scored, k: int) -> Estimate:
 def average_precision(scored: Scored, k: int) -> Estimate:
     from sklearn.metrics import average_precision_score  # late, since it is slow to import
 
-    evidence, truth = against_the_rest(scored.logits, scored.targets, k)
+    evidence, truth = scored.against_the_rest(k)
     known = truth >= 0
     return _resampled(
         scored,

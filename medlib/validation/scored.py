@@ -16,6 +16,7 @@ from medlib.handover import Threshold
 from medlib.report.intervals import Estimate
 from medlib.report.scorer import Scorer
 from medlib.report.tables import prediction_table
+from medlib.validation.thresholds import truth_of
 
 NUMBERED = r"(?:(?:grade|stage|level|score)[ _-]?)?(\d+(?:\.\d+)?)(?![\d_])"
 Made = TypeVar("Made")
@@ -83,7 +84,7 @@ class Scored:
     def truth(self) -> np.ndarray:
         return metrics.decisions(self.decided, self.targets)[1]
 
-    @property
+    @cached_property
     def absent(self) -> np.ndarray:
         """An uncertain label is neither true nor absent."""
         return self.targets == 0 if self.multi_label else ~self.truth
@@ -91,6 +92,13 @@ class Scored:
     @cached_property
     def scorer(self) -> Scorer:
         return Scorer.of(self.targets, self.rows.unit.to_numpy(), len(self.classes))
+
+    def against_the_rest(self, k: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._log_odds[:, k], truth_of(self.targets, k)
+
+    @cached_property
+    def _log_odds(self) -> np.ndarray:
+        return metrics.log_odds(self.logits, self.multi_label)
 
     def estimate(self, metric: str) -> Estimate:
         logits = self.logits if metric == "auroc" else self.decided

@@ -8,9 +8,13 @@ from medlib import metrics
 def against_the_rest(
     logits: np.ndarray, targets: np.ndarray, k: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The log odds of class k, and 1 where it is true, 0 where not and -1 where uncertain."""
-    truth = targets[:, k] if targets.ndim == 2 else targets == k
-    return metrics.log_odds(logits, targets.ndim == 2)[:, k], truth.astype(int)
+    """The log odds of class k, and its `truth_of`."""
+    return metrics.log_odds(logits, targets.ndim == 2)[:, k], truth_of(targets, k)
+
+
+def truth_of(targets: np.ndarray, k: int) -> np.ndarray:
+    """1 where class k is true, 0 where it is not, and -1 where that is uncertain."""
+    return (targets[:, k] if targets.ndim == 2 else targets == k).astype(int)
 
 
 def best_threshold(evidence: np.ndarray, positive: np.ndarray) -> float:

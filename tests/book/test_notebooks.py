@@ -237,3 +237,12 @@ def test_other_files_still_go_to_papermills_own_handler(tmp_path, monkeypatch):
     papermill.execute_notebook("./notebooks/a.ipynb", "./b.ipynb", {"epochs": 3}, prepare_only=True)
 
     assert "epochs = 3" in (tmp_path / "b.ipynb").read_text()
+
+
+def test_a_notebook_in_any_folder_is_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "nb").mkdir()
+    (tmp_path / "nb/mine.py").write_text((ROOT / "notebooks/your_task.py").read_text())
+    papermill.execute_notebook("nb/mine.py", "made.ipynb", {"epochs": 3}, prepare_only=True)
+
+    assert "epochs = 3" in (tmp_path / "made.ipynb").read_text()

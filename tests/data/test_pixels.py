@@ -8,6 +8,7 @@ from medlib.data import pixels as pixels_module
 from medlib.data.readers.decode import decode, read_image, shrink
 from medlib.data.readers.volumes import Unreadable
 from medlib.spec import Preprocessing
+from medlib.squares import Squares
 
 GREY = np.random.default_rng(0).integers(0, 256, (28, 28), np.uint8)
 GREY[0, :2] = 0, 255
@@ -35,7 +36,7 @@ def test_the_same_pixels_have_one_digest_in_any_file(tmp_path, cache):
     pixels = of_files(cache, paths)
 
     assert len(np.unique(pixels.index["digest"], axis=0)) == 1
-    np.testing.assert_array_equal(np.load(pixels.path), np.tile(GREY[..., None], (6, 1, 1, 1)))
+    np.testing.assert_array_equal(Squares(pixels.path)[:], np.tile(GREY[..., None], (6, 1, 1, 1)))
 
 
 def test_a_photograph_is_turned_upright(tmp_path):
@@ -65,7 +66,7 @@ def test_too_many_pixels_are_refused_from_the_header_alone(tmp_path):
 
 def test_grey_images_survive_a_later_colour_one(cache):
     colour = np.stack([GREY, GREY.T, GREY], axis=-1)
-    stored = np.load(cache.of_arrays("mixed", lambda: [GREY, GREY.T, colour, GREY]).path)
+    stored = Squares(cache.of_arrays("mixed", lambda: [GREY, GREY.T, colour, GREY]).path)[:]
 
     np.testing.assert_array_equal(stored[2], colour)
     np.testing.assert_array_equal(stored[[0, 3]], np.tile(GREY[..., None], (2, 1, 1, 3)))

@@ -112,7 +112,7 @@ def test_a_methods_version_and_the_decoders_retrain_it_on_new_features(
     train(replace(jobs[1], store=tmp_path))
 
     assert jobs[0].key != jobs[1].key
-    assert len(list(tmp_path.glob("features/*.npy"))) == 3 * 3
+    assert len(list(tmp_path.glob("features/*"))) == 3
 
 
 def test_a_new_option_that_is_off_changes_no_key(make_study):

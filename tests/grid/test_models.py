@@ -18,7 +18,7 @@ from medlib.store import Record
 from medlib.studies import BeyondFoundation, BeyondShortcut, YourGrid
 from medlib.train.learner import Learner
 from medlib.train.objective import Objective
-from tests.helpers import CPU, grid_rows, train, write_table
+from tests.helpers import CPU, cached_features, grid_rows, train, write_table
 
 POOLED, CORRECTED = "multi-domain", "multi-domain-corrected"
 
@@ -130,7 +130,8 @@ def test_every_cut_of_the_grid_reads_one_cache_of_features(miniature_task, table
         np.testing.assert_allclose(cached, afresh, atol=1e-4)
 
     assert len({job.train.digest for job in jobs}) == len(jobs) > 3
-    assert len(list(tmp_path.glob("features/*.npy"))) == 3
+    splits = (split for job in jobs for split in (job.train, job.validation, job.test))
+    assert cached_features(tmp_path) == len({at for split in splits for at in split.positions})
 
 
 @pytest.fixture

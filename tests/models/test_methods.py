@@ -19,7 +19,7 @@ from medlib.tasks.results import total_params
 from medlib.train import loop
 from medlib.train.batches import Images, draw
 from medlib.train.learner import Learner
-from tests.helpers import CPU, save_model, train
+from tests.helpers import CPU, cached_features, save_model, train
 
 ADAPTERS = r"adapters\.|medical_adapters\."
 # For each method and its other forms: the names of the parameters that train, beside the head.
@@ -211,7 +211,7 @@ def test_cached_features_train_as_the_same_views_computed_afresh(
     # Another seed and rate read the same cache.
     monkeypatch.delattr(type(Learner(job, CPU).model.tower), "embed")
     train(replace(job, store=tmp_path, seed=1, recipe=replace(job.recipe, learning_rate=1)))
-    assert len(list(tmp_path.glob("features/*.npy"))) == 4 + 2
+    assert cached_features(tmp_path) == 4 * len(job.train) + len(job.validation) + len(job.test)
 
 
 def test_cached_views_differ_and_the_first_is_the_image_itself(make_task_job, tmp_path):
@@ -239,7 +239,7 @@ def test_an_interrupted_run_goes_on_from_its_last_epoch_to_the_same_result(
     job, seen = replace(job, store=tmp_path / "cut"), []
 
     work = loop.train(job, CPU)
-    while sum(seen) <= 3 * len(job.train):
+    while sum(seen) <= 3.5 * len(job.train):
         seen.append(next(work))
     done_before = next(loop.train(job, CPU))
     logits, resumed = train(job)

@@ -5,6 +5,7 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -125,7 +126,22 @@ FORMS = {
         lambda s: prefixed("visual.trunk.", s) | {"text.encoder.layer.0.weight": JUNK},
     ),
     "backbone_compatible.safetensors": ({}, ([0.5307] * 3, [0.2583] * 3), lambda s: s),
-    "mine.pt": ({"pre_norm": False}, IMAGENET, lambda s: {"model": s}),
+    "checkpoint.pth": (
+        {},
+        IMAGENET,
+        lambda s: {"teacher": s, "lr": np.float64(1), "n": np.ones(2)},
+    ),
+    "RETFound_dinov2_meh.pth": ({"init_values": 0.1}, IMAGENET, lambda s: {"model": s}),
+    "retfoundgreen_statedict.pth": (
+        {"global_pool": "avg", "fc_norm": False, "reg_tokens": 4, "no_embed_class": True},
+        ([0.5] * 3, [0.5] * 3),
+        lambda s: s,
+    ),
+    "dino_vitbase_huge.pth": (
+        {"embed_dim": 1280, "num_heads": 16, "depth": 1, "mlp_ratio": 0.25},
+        IMAGENET,
+        lambda s: s,
+    ),
 }
 
 
@@ -140,6 +156,41 @@ def test_bare_files_give_the_networks_features_under_its_own_normalisation(
 
     expected = network(normalised(images, statistics))
     assert_close(features(tmp_path / filename, images), expected, atol=1e-4, rtol=0)
+
+
+def test_an_unknown_file_is_not_guessed_at(features, tmp_path):
+    network, images = bare_vit(num_heads=6), torch.rand(2, 3, 32, 32)
+    torch.save({"epoch": 3, "model_state_dict": network.state_dict()}, path := tmp_path / "mine.pt")
+    stated = {"num_heads": 6, "mean": CLIP[0], "std": CLIP[1], "global_pool": "token"}
+
+    with pytest.raises(InputError, match="does not say how it normalises"):
+        features(path, images)
+    (tmp_path / "mine.pt.json").write_text(json.dumps(stated | {"global_pool": "max"}))
+    with pytest.raises(InputError, match="global_pool: Input should be 'token' or 'avg'"):
+        features(path, images)
+    (tmp_path / "mine.pt.json").write_text(json.dumps(stated))
+    assert_close(features(path, images), network(normalised(images, CLIP)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [{}, {"do_normalize": False}, {"do_rescale": False}, {"rescale_factor": 1 / 127.5}, None],
+)
+def test_inputs_are_what_transformers_processor_makes(features, tmp_path, processor):
+    """None is a bare state dictionary, which takes the library's defaults."""
+    shape = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.ViTConfig(**shape, image_size=16, patch_size=8, intermediate_size=64)
+    model, path = randomised(transformers.ViTModel(config)), tmp_path / "hf"
+    made = transformers.ViTImageProcessor(do_resize=False, **processor or {})
+    if processor is None:
+        torch.save(model.state_dict(), path := tmp_path / "tuned.pth")
+    else:
+        model.save_pretrained(path)
+        made.save_pretrained(path)
+    pixels = torch.randint(0, 256, (2, 3, 16, 16), dtype=torch.uint8)
+
+    expected = model(made(list(pixels), return_tensors="pt").pixel_values).last_hidden_state[:, 0]
+    assert_close(features(path, pixels / 255), expected, atol=1e-4, rtol=0)
 
 
 def test_a_family_names_what_a_renamed_file_does_not(features, tmp_path):

@@ -110,7 +110,7 @@ def test_a_search_spends_its_budget_and_no_more(uneven, budget):
     for run in study.runs.values():
         price, rows = Price.of(run.model, 32), run.selection
         if copies := run.recipe.cached_copies:
-            sets = (rows.train.whole, copies), (rows.validation, 1), (rows.test, 1)
+            sets = (rows.train, copies), (rows.validation, 1), (rows.test, 1)
             read |= {(part.digest, len(part) * count * price.predicted) for part, count in sets}
         else:
             scored = len(rows.validation) + len(rows.test)

@@ -11,6 +11,7 @@ from benchmarks import plain_loop
 from medlib.errors import RunError
 from medlib.models.inputs import prepare
 from medlib.spec import Augmentation, Cosine, Preprocessing
+from medlib.squares import Squares, write_view
 from medlib.train import loop
 from medlib.train.batches import augment, shift
 from medlib.train.learner import Learner
@@ -87,8 +88,9 @@ def test_pixels_larger_than_memory_train(make_grid_job, tmp_path):
     # A sparse file, which takes no room on disk.
     huge = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.uint8, (count, 28, 28, 1))
     far = np.linspace(0, count - 1, len(job.train)).astype(int)
-    huge[far] = np.load(job.train.pixels)[job.train.positions]
-    moved = replace(job.train, pixels=tmp_path / "huge.npy", positions=far)
+    huge[far] = Squares(job.train.pixels)[:][job.train.positions]
+    write_view(tmp_path / "huge.view", ["huge"], np.column_stack([0 * far, far]), 1)
+    moved = replace(job.train, pixels=tmp_path / "huge.view", positions=np.arange(len(far)))
 
     np.testing.assert_array_equal(train(replace(job, train=moved))[0], train(job)[0])
 

@@ -10,8 +10,7 @@ from medlib.errors import InputError
 from medlib.studies import YourTask
 from medlib.tasks import answer
 from medlib.tasks.folds import cross_validation, sites
-from medlib.train.features import Features
-from tests.helpers import grid_rows, write_table
+from tests.helpers import cached_features, grid_rows, write_table
 
 
 @pytest.fixture
@@ -76,17 +75,12 @@ def test_a_site_is_told_what_it_lacks_and_its_patients_train_nothing_for_it(make
         assert not (train & validation or (train | validation) & test)
 
 
-def test_frozen_features_are_computed_once_for_all_folds(make, monkeypatch):
-    written, write = [], Features._write
+def test_frozen_features_are_computed_once_for_all_folds(make):
+    study = make(patients(), folds=5)
+    study.train()
+    trained = {row for run in study.runs.values() for row in run.selection.train.indices()}
 
-    def counted(self, path, *arguments):
-        write(self, path, *arguments)
-        written.append(len(np.load(path)))
-
-    monkeypatch.setattr(Features, "_write", counted)
-    make(patients(), folds=5).train()
-
-    assert sum(written) == 4 * 120
+    assert cached_features(study.store.root) == 120 + 3 * len(trained)
 
 
 def test_an_images_cached_copies_do_not_depend_on_the_cache(make, tmp_path):

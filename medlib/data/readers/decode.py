@@ -4,15 +4,22 @@ import hashlib
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
+from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
 
 from medlib.data.groups import hash_of_id, short_hash
+from medlib.data.readers.kinds import (
+    ITK_SUFFIXES,
+    NIFTI_SUFFIXES,
+    is_dicom,
+    is_picture,
+    starts_as_dicom,
+)
 from medlib.data.readers.volumes import (
     DEFAULT_SLICES,
     MOST_PIXELS,
@@ -20,6 +27,7 @@ from medlib.data.readers.volumes import (
     Unreadable,
     between,
     own_range,
+    read_itk,
     read_nifti,
     refuse_too_large,
 )
@@ -29,10 +37,10 @@ from medlib.spec import Preprocessing
 THUMBNAIL_SIDE = 32
 # A large JPEG is decoded at a half, a quarter or an eighth, down to this or twice the size wanted.
 SMALLEST_DRAFT = 256
-NIFTI_SUFFIXES, DICOM_SUFFIXES = (".nii", ".nii.gz"), (".dcm", ".dicom", ".ima")
 HEAT_MAP = ".heat.png"
-NOT_IN_A_SERIES = "no image, or a localiser or lone image beside a series of its study"
+NOT_IN_A_SERIES = "a copy, or a localiser or lone image beside a series of its study"
 NOT_DICOM = "not DICOM, but in a folder of DICOM files"
+WHITE_IS_ZERO = 0
 BILINEAR = Image.Resampling.BILINEAR
 
 # Pillow warns from half of our own limit on.
@@ -106,23 +114,6 @@ def shrink(pixels: np.ndarray, preprocessing: Preprocessing, thumbnail: bool = F
     )
 
 
-def is_image(path: str) -> bool:
-    """By its name, or, since scanners often write no suffix, by DICOM's signature."""
-    name = path.lower()
-    if name.endswith((*_picture_suffixes(), *NIFTI_SUFFIXES)):
-        return True
-    return not name.endswith("dicomdir") and is_dicom(path)
-
-
-def is_dicom(path: str) -> bool:
-    if path.lower().endswith(DICOM_SUFFIXES):
-        return True
-    if os.path.splitext(path)[1][1:].isalpha():  # noqa: PTH122
-        return False
-    with open(path, "rb") as file:  # noqa: PTH123
-        return file.read(132)[128:] == b"DICM"
-
-
 def files_under(folder: str | Path) -> list[str]:
     """In order of name, without hidden files or medlib's own results.
 
@@ -149,9 +140,13 @@ def is_shown(name: str) -> bool:
 def _decode_file(path: str, preprocessing: Preprocessing, box: Box | None) -> list[Shrunk]:
     if path.lower().endswith(NIFTI_SUFFIXES):
         return _shrink_scan(read_nifti(path, preprocessing.window), preprocessing, box)
-    if is_dicom(path):
-        [scan] = _read_dicom([path], preprocessing)
-        return _shrink_scan(scan, preprocessing, box)
+    if path.lower().endswith(ITK_SUFFIXES):
+        os.stat(path)  # ITK would call a missing file damaged  # noqa: PTH116
+        return _shrink_scan(read_itk(path, preprocessing.window), preprocessing, box)
+    if starts_as_dicom(path) or (is_dicom(path) and not is_picture(path)):
+        from medlib.data.readers.dicom import read_file  # pydicom is slow to import
+
+        return _shrink_scan(read_file(path, preprocessing.window), preprocessing, box)
     # A box is in the file's own pixels, so its image is decoded in full.
     least = 0 if box else max(SMALLEST_DRAFT, 2 * preprocessing.image_size)
     scan, is_large_jpeg = _read_picture(path, least)
@@ -164,28 +159,21 @@ def _decode_file(path: str, preprocessing: Preprocessing, box: Box | None) -> li
 
 def _decode_folder(folder: str, preprocessing: Preprocessing) -> Contents:
     """A scan is named for the nearest folder that holds it alone, or else for its first file."""
-    files = files_under(folder)
-    found = {
-        scan.files: _shrink_scan(scan, preprocessing, None)
-        for scan in _read_dicom(list(filter(is_dicom, files)), preprocessing)
-    }
+    from medlib.data.readers.dicom import read_files
+
+    files = {path: is_dicom(path) for path in files_under(folder)}
+    skipped = {path: NOT_DICOM for path in files if not files[path]}
+    read = read_files([path for path in files if files[path]], preprocessing.window, skipped)
+    found = {scan.files: _shrink_scan(scan, preprocessing, None) for scan in read}
+    found = dict(sorted(found.items()))
     places = {own: folder if len(found) == 1 else os.path.commonpath(own) for own in found}
     crowds = Counter(str(above) for own in found for above in Path(own[0]).parents)
     scans = {
         places[own] if len(own) > 1 and crowds[str(Path(places[own]))] == 1 else own[0]: images
         for own, images in found.items()
     }
-    read = {path for own in found for path in own}
-    skipped = {
-        path: NOT_IN_A_SERIES if is_dicom(path) else NOT_DICOM for path in files if path not in read
-    }
-    return Contents(scans, skipped)
-
-
-def _read_dicom(paths: list[str], preprocessing: Preprocessing) -> Iterator[Scan]:
-    from medlib.data.readers.dicom import read_dicom  # pydicom is slow to import
-
-    return read_dicom(paths, preprocessing.window)
+    left = files.keys() - {path for own in found for path in own}
+    return Contents(scans, {path: skipped.get(path, NOT_IN_A_SERIES) for path in sorted(left)})
 
 
 def _read_picture(path: str, least: int) -> tuple[Scan, bool]:
@@ -196,6 +184,8 @@ def _read_picture(path: str, least: int) -> tuple[Scan, bool]:
         refuse_too_large(*file.size, count)
         cut_to_bytes = file.mode.startswith("RGB") and ";16" in str(file.tile)
         is_large_jpeg = file.format in ("JPEG", "MPO") and min(file.size) >= 2 * SMALLEST_DRAFT
+        # Pillow turns only bytes the right way up.
+        is_negative = getattr(file, "tag_v2", {}).get(PHOTOMETRIC_INTERPRETATION) == WHITE_IS_ZERO
         if least:
             file.draft(None, (least, least))
         frames = [
@@ -208,7 +198,7 @@ def _read_picture(path: str, least: int) -> tuple[Scan, bool]:
     if cut_to_bytes and values.max() < 64:
         raise Unreadable("it is 16-bit colour, too dark for its top 8 bits; save it with 8")
     # Deep images rarely fill their type's range, and Pillow would clip them at 255.
-    display = np.asarray if values.dtype == np.uint8 else between(*own_range(values))
+    display = np.asarray if values.dtype == np.uint8 else between(*own_range(values), is_negative)
     return Scan(values, display), is_large_jpeg
 
 
@@ -256,12 +246,4 @@ def _is_grey(pixels: np.ndarray) -> bool:
     red, green, blue = pixels[len(pixels) // 2, pixels.shape[1] // 2].tolist()
     return red == green == blue and all(
         np.array_equal(pixels[..., 0], pixels[..., k]) for k in (1, 2)
-    )
-
-
-@cache
-def _picture_suffixes() -> tuple[str, ...]:
-    formats = "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP", "AVIF"
-    return tuple(
-        suffix for suffix, kind in Image.registered_extensions().items() if kind in formats
     )

@@ -10,7 +10,8 @@ import pandas as pd
 
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
-from medlib.data.readers.decode import files_under, is_dicom, is_image, is_shown
+from medlib.data.readers.decode import files_under, is_shown
+from medlib.data.readers.kinds import is_dicom, is_image
 from medlib.data.readers.table import SPLIT_NAMES
 from medlib.errors import InputError, listing, plural
 from medlib.ledger import LOCK, own_files
@@ -27,10 +28,21 @@ def images_under(folder: Path, recursive: bool = True) -> list[str]:
     for path in filter(is_image, files_under(folder)):
         parent = path.rpartition(os.sep)[0]
         is_series = parent != str(folder) and is_dicom(path)
-        found[parent if is_series else path] = is_series
+        source = parent if is_series else path
+        if source not in found and _pictures_a_patient(path):
+            found[source] = is_series
     # A series folder is read with everything under it.
     series = {path for path, is_series in found.items() if is_series}
     return [p for p in found if not series or series.isdisjoint(map(str, Path(p).parents))]
+
+
+def _pictures_a_patient(path: str) -> bool:
+    """A DICOM file may be a dose, a mask or a report."""
+    if not is_dicom(path):
+        return True
+    from medlib.data.readers.dicom import is_other_object  # pydicom is slow to import
+
+    return not is_other_object(path)
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -92,7 +104,7 @@ def read_class_folders(folder: Path, cache: PixelCache) -> Manifest | None:
     if empty := {label.name for place in places for label in subfolders(place)} - set(rows.label):
         notes.append(f"Left out, with no image: {listing(sorted(empty))}.")
     others = pd.Series(unread_files(root, [f"{root}{os.sep}{p}" for p in rows.path]), dtype=str)
-    is_loose = others.map(is_image).astype(bool)
+    is_loose = others.map(lambda path: is_image(path) and _pictures_a_patient(path)).astype(bool)
     if kinds := [Path(p).suffix or "no suffix" for p in others[~is_loose] if not p.endswith(".db")]:
         named = listing(sorted(set(kinds)))
         notes.append(f"Left out: {plural(len(kinds), 'file')} that medlib does not read ({named}).")

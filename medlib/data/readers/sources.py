@@ -138,4 +138,6 @@ def _table_in(folder: Path) -> Path | None:
 
 def _refuse_columns(source: Source) -> None:
     if source.columns not in (Columns(), Columns(patient=NO_COLUMN)):
-        raise InputError("label_column, domain_column and patient_column need a table as data.")
+        raise InputError(
+            "path_column, label_column, domain_column and patient_column need a table as data."
+        )

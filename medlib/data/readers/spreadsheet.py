@@ -5,7 +5,6 @@ import io
 import itertools
 import re
 import zipfile
-from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
@@ -18,11 +17,11 @@ MOST_ROWS_ABOVE_HEADER = 50
 DELIMITERS = ",;\t|"
 
 
-def read_cells(path: Path, known_header: str) -> pd.DataFrame:
-    """Every cell as stripped text, by row number, below the first row with `known_header`."""
+def read_cells(path: Path, *known_headers: str) -> pd.DataFrame:
+    """Every cell as stripped text, by row number, below the first row with a known header."""
     _refuse_too_large(path, path.stat().st_size)
     read = _read_workbook if path.suffix.lower() == ".xlsx" else _read_text
-    start, (header, *records) = read(path, _plain(known_header))
+    start, (header, *records) = read(path, [*map(_plain, known_headers)])
     width, numbers, rows = len(header), [], []
     for number, cells in enumerate(records, start + 2):
         if any(cells[width:]):
@@ -68,14 +67,14 @@ def text_of(path: Path) -> str:
         raise InputError(f"{path.name} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
 
 
-def _read_text(path: Path, header: str) -> tuple[int, list[list[str]]]:
+def _read_text(path: Path, headers: list[str]) -> tuple[int, list[list[str]]]:
     # An unclosed quote would swallow every later row, and with them this mark.
     text = f"{text_of(path)}\nend"
     for delimiter in DELIMITERS:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
             top = list(itertools.islice(reader, MOST_ROWS_ABOVE_HEADER))
-            if (start := _header_row(top, header)) is not None:
+            if (start := _header_row(top, headers)) is not None:
                 records = itertools.chain(top[start:], reader)
                 *rows, last = ([cell.strip() for cell in record] for record in records)
                 if last != ["end"]:
@@ -85,10 +84,10 @@ def _read_text(path: Path, header: str) -> tuple[int, list[list[str]]]:
                 return start, rows
         except csv.Error as error:
             raise InputError(f"{path.name}, line {reader.line_num}: {error}.") from None
-    raise _no_header(path, header)
+    raise _no_header(path, headers)
 
 
-def _read_workbook(path: Path, header: str) -> tuple[int, list[list[str]]]:
+def _read_workbook(path: Path, headers: list[str]) -> tuple[int, list[list[str]]]:
     import openpyxl
 
     try:
@@ -102,12 +101,12 @@ def _read_workbook(path: Path, header: str) -> tuple[int, list[list[str]]]:
         sheet.reset_dimensions()  # some programs write them wrong
         rows = ([_as_shown(cell) for cell in row] for row in sheet.iter_rows())
         top = list(itertools.islice(rows, MOST_ROWS_ABOVE_HEADER))
-        if (start := _header_row(top, header)) is not None:
+        if (start := _header_row(top, headers)) is not None:
             tables[sheet.title] = start, [*top[start:], *rows]
     if len(tables) > 1:
         raise InputError(f"{path.name} has a table in each of {listing(list(tables))}. Keep one.")
     if not tables:
-        raise _no_header(path, header)
+        raise _no_header(path, headers)
     return next(iter(tables.values()))
 
 
@@ -119,14 +118,16 @@ def _as_shown(cell: object) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _header_row(rows: Iterable[list[str]], header: str) -> int | None:
-    found = (n for n, row in enumerate(rows) if len(row) > 1 and header in map(_plain, row))
-    return next(found, None)
+def _header_row(rows: list[list[str]], headers: list[str]) -> int | None:
+    """The earlier of the headers are the surer, and a title row might hold a later one."""
+    plain = [set(map(_plain, row)) if len(row) > 1 else set() for row in rows]
+    return next((n for header in headers for n, row in enumerate(plain) if header in row), None)
 
 
-def _no_header(path: Path, header: str) -> InputError:
+def _no_header(path: Path, headers: list[str]) -> InputError:
+    advice = " If it is headed otherwise, set path_column." if headers[1:] else ""
     return InputError(
-        f"{path.name} has no header row with a {header!r} column and others beside it."
+        f"{path.name} has no header row with a {headers[0]!r} column and others beside it.{advice}"
     )
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 from medlib.data.manifest import BLANK_DOMAIN, LABEL_SEPARATOR, SPLITS, UNCERTAIN, Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.readers.group_columns import NO_COLUMN, doubt, read_groups, suspects
+from medlib.data.readers.image_column import USUAL_HEADERS, image_header, located
 from medlib.data.readers.spreadsheet import cells_of, column, first_header, read_cells
 from medlib.errors import InputError, listing, plural, suggest
 
@@ -17,7 +18,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-FLAG_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+FLAG_WORDS = {"true": "1", "yes": "1", "false": "0", "no": "0", "": "0"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Columns:
     label: str | tuple[str, ...] | None = None
     domain: str | None = None
     patient: str | None = None
+    path: str | None = None
     usual: tuple[str, str] = field(default=("label", "domain"), compare=False)
     for_grid: bool = field(default=True, compare=False)
     with_splits: bool = field(default=True, compare=False)
@@ -42,11 +44,14 @@ def read_table(given: Path | pd.DataFrame, columns: Columns, cache: PixelCache) 
     Rows are numbered as in a spreadsheet, or in a DataFrame from 0.
     """
     path = given if isinstance(given, Path) else Path.cwd() / "DataFrame"
-    table = read_cells(path, "path") if isinstance(given, Path) else cells_of(given)
+    headers = [columns.path] if columns.path else USUAL_HEADERS
+    table = read_cells(path, *headers) if isinstance(given, Path) else cells_of(given)
     if table.empty:
         raise InputError(f"{path.name} has no rows below its header.")
-    written = _filled(column(table, "path", path), "path", path)
+    images = columns.path or image_header(table, path)
+    written = _filled(column(table, images, path), "path", path)
     paths = written.str.replace("\\", "/").str.replace(r"^~/", f"{Path.home()}/", regex=True)
+    paths = located(paths, path)
     rows = pd.DataFrame(
         {"path": paths, "written": written.mask(written == paths, ""), "line": table.index}
     )
@@ -73,7 +78,7 @@ def read_table(given: Path | pd.DataFrame, columns: Columns, cache: PixelCache) 
     if blank.any():
         notes.append(f"Left out: {plural(blank.sum(), 'image')} whose domain is blank.")
 
-    names = ["path", *(label if isinstance(label, tuple) else [label]), domain]
+    names = [images, *(label if isinstance(label, tuple) else [label]), domain]
     used = [str(column(table, name, path).name) for name in names if name]
     if split := first_header(table, "split") or _header_of_splits(table, used):
         values = column(table, split, path)
@@ -97,7 +102,7 @@ def read_table(given: Path | pd.DataFrame, columns: Columns, cache: PixelCache) 
 
 
 def joined_flags(table: pd.DataFrame, headers: Sequence[str], path: Path) -> pd.Series:
-    """Columns of 1, 0 and -1 (uncertain) as one label for each row."""
+    """Columns of 1, 0 or blank, and -1 (uncertain) as one label for each row."""
     labels = pd.Series("", table.index, str)
     for name in sorted(headers):
         values = column(table, name, path)

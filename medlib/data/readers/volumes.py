@@ -33,12 +33,13 @@ class Scan:
     """Frames (count, rows, columns[, 3]), and how to show their values as bytes.
 
     With `spacing`, its axes run to the feet, the back and the patient's left, in those steps.
-    `files` are the DICOM files that it was read from.
+    Without, `pixel_shape` is a pixel's height and width. `files` are those that it was read from.
     """
 
     values: np.ndarray
     display: Display
     spacing: Sequence[float] | None = None
+    pixel_shape: tuple[float, float] = (1, 1)
     patient: str = ""
     study: str = ""
     files: tuple[str, ...] = ()
@@ -62,7 +63,7 @@ class Scan:
     def slices(self, views: Sequence[str], count: int) -> Iterator[tuple[str, np.ndarray]]:
         """Evenly spaced slices of each view. A lone frame is an ordinary image, with no view."""
         if self.spacing is None and len(self.values) == 1:
-            yield "", self.display(self.values[0])
+            yield "", self._in_proportion(self.display(self.values[0]))
             return
         if self.spacing is None and set(views) != {"axial"}:
             raise Unreadable("its frames have no positions, so they cannot be cut another way")
@@ -72,7 +73,11 @@ class Scan:
                 pixels = self.display(self.values[(slice(None),) * axis + (index,)])
                 if self.spacing:
                     pixels = _with_square_pixels(pixels, np.delete(self.spacing, axis))
-                yield view, pixels
+                yield view, self._in_proportion(pixels)
+
+    def _in_proportion(self, pixels: np.ndarray) -> np.ndarray:
+        is_square = np.isclose(*self.pixel_shape, rtol=0.01)
+        return pixels if is_square else _with_square_pixels(pixels, np.array(self.pixel_shape))
 
 
 def evenly(length: int, count: int) -> np.ndarray:
@@ -84,9 +89,10 @@ def evenly(length: int, count: int) -> np.ndarray:
 
 def between(low: float, high: float, invert: bool = False) -> Display:
     def display(values: np.ndarray) -> np.ndarray:
-        shares = (np.nan_to_num(values.astype(np.float32), nan=low) - low) / (high - low or 1)
-        grey = (shares.clip(0, 1) * 255).round().astype(np.uint8)
-        return 255 - grey if invert else grey
+        shares = (values.astype(np.float32) - low) / (high - low or 1)
+        grey = (shares.clip(0, 1) * 255).round()
+        # What is not a number, as padding is, stays black.
+        return np.nan_to_num(255 - grey if invert else grey).astype(np.uint8)
 
     return display
 
@@ -124,10 +130,33 @@ def read_nifti(path: str, window: str | None) -> Scan:
         raise Unreadable("it has four dimensions; save one volume of it")
     shape = (*image.shape, 1, 1)[:3]
     refuse_too_large(*shape)
-    values = np.asarray(image.dataobj).reshape(shape)
+    return _volume(np.asarray(image.dataobj).reshape(shape), image.affine, window)
+
+
+def read_itk(path: str, window: str | None) -> Scan:
+    """NRRD or MetaImage."""
+    import SimpleITK
+
+    SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
+    reader = SimpleITK.ImageFileReader()
+    reader.SetFileName(path)
+    reader.ReadImageInformation()
+    size, axes = reader.GetSize(), reader.GetDimension()
+    if reader.GetNumberOfComponents() > 1 or max(size[3:], default=1) > 1:
+        raise Unreadable("it has several values at each place; save one grey volume of it")
+    shape = (*size, 1)[:3]
+    refuse_too_large(*shape)
+    affine = np.eye(4)
+    steps = np.reshape(reader.GetDirection(), (axes, axes)) * reader.GetSpacing()
+    affine[: min(axes, 3), : min(axes, 3)] = steps[:3, :3]
+    values = SimpleITK.GetArrayFromImage(reader.Execute()).T.reshape(shape)
+    return _volume(values, np.diag([-1, -1, 1, 1]) @ affine, window)  # ITK counts as DICOM does
+
+
+def _volume(values: np.ndarray, affine: np.ndarray, window: str | None) -> Scan:
     display = between(*(window_range(window) if window else own_range(values)))
-    scan = Scan.placed(values, image.affine, display)
-    if 1 not in shape:
+    scan = Scan.placed(values, affine, display)
+    if 1 not in values.shape:
         return scan
     [(_, pixels)] = scan.slices([VIEWS[scan.values.shape.index(1)]], 1)
     return Scan(pixels[None], np.asarray)

@@ -13,6 +13,7 @@ from medlib.data.readers import medmnist
 from medlib.data.readers.download import md5
 from medlib.errors import InputError
 from medlib.spec import Preprocessing
+from medlib.squares import Squares
 from medlib.studies import MedMNISTResampling, MedMNISTViews
 from tests.helpers import SMALL_ORGANS
 
@@ -46,7 +47,7 @@ def test_the_right_size_is_downloaded_once(server, mirror, cache, image_size, si
 
     assert server.requests == [f"/organ{view}mnist{suffix}.npz" for view in "acs"]
     assert manifest.name == "Organ{A,C,S}MNIST"
-    assert np.load(manifest.pixels).shape == (330, image_size, image_size, 1)
+    assert Squares(manifest.pixels)[:].shape == (330, image_size, image_size, 1)
 
 
 def test_each_image_keeps_its_organ_view_and_split(tmp_path, cache):
@@ -56,7 +57,9 @@ def test_each_image_keeps_its_organ_view_and_split(tmp_path, cache):
     rows = manifest.rows.query("label == 'liver' and domain == 'coronal' and split == 'validation'")
     source = np.load(folder / "organcmnist.npz")
     expected = source["val_images"][source["val_labels"][:, 0] == 6]
-    np.testing.assert_array_equal(np.load(manifest.pixels)[sorted(rows.position), ..., 0], expected)
+    np.testing.assert_array_equal(
+        Squares(manifest.pixels)[:][sorted(rows.position), ..., 0], expected
+    )
     assert manifest.name.startswith("Files laid out as")
 
 
@@ -107,7 +110,7 @@ def test_real_files_pass_the_published_checksums(shared, server, mirror, cache, 
 
     published = medmnist.catalogue()[flag]["n_samples"]
     assert [counts.sum() for counts in manifest.counts.values()] == list(published.values())
-    assert np.load(manifest.pixels).shape[-1] == channels
+    assert Squares(manifest.pixels)[:].shape[-1] == channels
 
 
 def test_the_paper_preset_plans_14000_trainings_on_the_real_counts(shared, tmp_path, miniature):

@@ -11,6 +11,7 @@ from medlib.data.readers import mnist, polymnist
 from medlib.data.readers.download import md5
 from medlib.errors import InputError
 from medlib.grid.distributions import DISTRIBUTIONS
+from medlib.squares import Squares
 from medlib.studies import PolyMNIST, PolyMNISTControl
 from tests.helpers import store_predictions, write_mnist
 
@@ -61,7 +62,7 @@ def test_four_distributions_leave_a_modality_with_no_training_image():
 
 def test_ink_above_128_inverts_every_channel(digits, flat_backgrounds, cache):
     manifest = polymnist.from_mnist(digits, flat_backgrounds, cache)
-    source, pixels = mnist.read_digits(digits, cache.store), np.load(manifest.pixels)
+    source, pixels = mnist.read_digits(digits, cache.store), Squares(manifest.pixels)[:]
 
     assert manifest.domains == ("m0", "m1")
     for row in manifest.rows.itertuples():
@@ -76,7 +77,7 @@ def test_no_handwriting_is_in_two_splits(flat_backgrounds, cache):
     """On flat backgrounds one handwriting is one image, so this does not rely on `patient`."""
     photographs = polymnist._photographs(flat_backgrounds)
     rows = polymnist.generate("", mnist.shipped_digits(), photographs, cache, "").rows
-    pixels = np.load(next(cache.store.root.glob("pixels/*.npy")))[rows.position, :, :, 0]
+    pixels = np.load(next(cache.store.root.glob("pixels/*/*.npy")))[rows.position, :, :, 0]
     shapes = [np.packbits(image != image[0, 0]).tobytes() for image in pixels]
 
     splits = rows.split.groupby(pd.Series(shapes))
@@ -160,7 +161,7 @@ def test_the_released_layout_is_read(tmp_path, miniature):
         Image.new("RGB", (28, 28), (digit, modality, number + 9 * (split == "test"))).save(path)
     manifest = PolyMNIST(**miniature, data=tmp_path).manifest
 
-    rows, colours = manifest.rows, np.load(manifest.pixels)[manifest.rows.position, 0, 0]
+    rows, colours = manifest.rows, Squares(manifest.pixels)[:][manifest.rows.position, 0, 0]
     assert rows.label.tolist() == [str(red) for red in colours[:, 0]]
     assert rows.domain.tolist() == [f"m{green}" for green in colours[:, 1]]
     assert rows.split.value_counts().to_dict() == {"test": 16, "train": 12, "validation": 4}

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import openpyxl
 import pandas as pd
@@ -86,7 +87,7 @@ def test_blank_domains_are_left_out_and_counted(table, cache):
         ("images/9.png", '"images/9.png', "row 11: a quote is not closed"),
         ("domain", "view", "no column 'domain'.*label, view, split, path.*domain_column"),
         ("domain", "Label", "2 columns named 'label'"),
-        ("path", "file", "no header row with a 'path' column"),
+        ("path", "where", "no header row with a 'path' column.*path_column"),
         ("cyst", "", "label is blank in row 2"),
         ("cyst", "Cyst", r"'Cyst' \(row 2\) and 'cyst' \(row 3\)"),
         ("cyst", "cyst.", r"'cyst\.' \(row 2\) and 'cyst' \(row 3\)"),
@@ -140,3 +141,35 @@ def test_unreadable_images_are_listed_together(table, cache):
 
     with pytest.raises(InputError, match=r"(?s)2 images could not be read.*row 2.*row 7"):
         read(table, cache)
+
+
+@pytest.mark.parametrize(
+    ("header", "form", "named"),
+    [
+        ("File Name", "images/{}.png", None),
+        ("image_id", "images/{}", None),
+        ("id_code", "{}", None),
+        ("Image Index", "{}.png", None),
+        ("scan no", "{}", "scan no"),
+    ],
+)
+def test_images_may_be_named_by_id_under_any_usual_header(table, cache, header, form, named):
+    expected, rows = read_table(table, Columns(), cache).rows, pd.read_csv(table)
+    rows = rows.drop(columns="path").assign(**{header: [form.format(n) for n in rows.index]})
+    rows.to_csv(table, index=False)
+    found = read_table(table, Columns(path=named), cache).rows
+
+    pd.testing.assert_frame_equal(found.drop(columns="written"), expected.drop(columns="written"))
+
+
+def test_an_ambiguous_image_or_column_is_refused_with_its_cause(table, cache):
+    rows = pd.read_csv(table).drop(columns="path")
+    shutil.copytree(table.parent / "images", table.parent / "masks")
+
+    for columns, message in [
+        ({"image_id": rows.index}, "0 could be images/0.png or masks/0.png"),
+        ({"file": "a", "filename": "b"}, "either could name its images"),
+    ]:
+        rows.assign(**columns).to_csv(table, index=False)
+        with pytest.raises(InputError, match=message):
+            read_table(table, Columns(), cache)

@@ -40,11 +40,11 @@ def test_class_folders_skip_what_systems_leave_in_them(tmp_path, read):
 
 def test_folders_are_splits_by_their_words_and_contents(tmp_path, read):
     sets = tree(tmp_path / "d", "training_set/a/1.png", "training_set/b/1.png", "TestSet/b/1.png")
-    classes = tree(tmp_path / "e", "valid/1.png", "invalid/1.png", "invalid/2.nrrd")
+    classes = tree(tmp_path / "e", "valid/1.png", "invalid/1.png", "invalid/2.vtk")
 
     assert listed(read(sets), "label", "split") == [("a", "train"), ("b", "test"), ("b", "train")]
     assert read(classes).labels == ("invalid", "valid")
-    assert "1 file that medlib does not read (.nrrd)" in read(classes).notes[0]
+    assert "1 file that medlib does not read (.vtk)" in read(classes).notes[0]
 
 
 def test_split_folders_give_the_splits(tmp_path, read):

@@ -7,11 +7,12 @@ import nibabel
 import numpy as np
 import pydicom
 import pytest
+import SimpleITK
 from pydicom import pixels as dicom_pixels
 
 from medlib import metrics
 from medlib.data.readers.decode import decode
-from medlib.data.readers.dicom import read_dicom
+from medlib.data.readers.dicom import read_file, read_files
 from medlib.data.readers.volumes import VIEWS, Unreadable, read_nifti
 from medlib.errors import InputError
 from medlib.predict import predict
@@ -24,7 +25,7 @@ BODY = np.arange(6 * 8 * 10).reshape(6, 8, 10)
 
 
 def shown(path, window=None):
-    [scan] = read_dicom([str(path)], window)
+    scan = read_file(str(path), window)
     return scan.display(scan.values[0])
 
 
@@ -58,7 +59,7 @@ def test_rescale_window_and_polarity(tmp_path, fields, window, expected):
 def test_a_series_stands_the_same_way_however_it_was_acquired(tmp_path, plane, stored):
     write_series(tmp_path, stored, plane)
     write_dicom(tmp_path / "scout.dcm", BODY[0], SeriesInstanceUID="1.2.4")
-    [scan] = read_dicom(list(map(str, tmp_path.iterdir())), None)
+    [scan] = read_files(list(map(str, tmp_path.iterdir())), None, {})
 
     np.testing.assert_array_equal(scan.values, BODY)
 
@@ -78,7 +79,7 @@ def test_nifti_stands_the_same_way_in_all_48_orientations(tmp_path):
 
 def test_thick_slices_are_stretched_to_their_true_proportions(tmp_path):
     write_series(tmp_path, np.ones((4, 40, 40)), step=5)
-    [scan] = read_dicom(list(map(str, tmp_path.iterdir())), None)
+    [scan] = read_files(list(map(str, tmp_path.iterdir())), None, {})
 
     shapes = [(view, pixels.shape) for view, pixels in scan.slices(VIEWS, 1)]
     assert shapes == [("axial", (40, 40)), ("coronal", (20, 40)), ("sagittal", (20, 40))]
@@ -138,7 +139,8 @@ def test_every_file_that_pydicom_ships_is_shown_as_it_shows_it_or_refused():
             with pytest.raises(Exception):  # noqa: B017
                 dicom_pixels.pixel_array(pydicom.dcmread(path))
             continue
-        header = pydicom.dcmread(path)
+        header = pydicom.dcmread(path, force=True)
+        header.file_meta.setdefault("TransferSyntaxUID", pydicom.uid.ImplicitVRLittleEndian)
         frames = (
             header.pixel_array
             if int(header.get("NumberOfFrames") or 1) > 1
@@ -150,7 +152,7 @@ def test_every_file_that_pydicom_ships_is_shown_as_it_shows_it_or_refused():
             frames = dicom_pixels.apply_voi_lut(
                 dicom_pixels.apply_modality_lut(frames, header), header
             )
-        [scan] = read_dicom([str(path)], None)
+        scan = read_file(str(path), None)
         if scan.spacing is None and np.ptp(frames):
             assert np.corrcoef(scan.display(scan.values).ravel(), frames.ravel())[0, 1] > 0.999, (
                 path
@@ -253,3 +255,13 @@ def test_dicom_patients_stay_in_one_split_without_their_ids_showing(
     with pytest.raises(InputError, match=r"7-2\.dcm \(its pixels are missing, damaged") as refusal:
         YourTask(**miniature_task, data=tmp_path / "rays").run()
     assert "SECRET" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("suffix", [".nrrd", ".nhdr", ".mha", ".mhd"])
+def test_itk_volumes_stand_as_the_same_nifti_does(tmp_path, suffix):
+    affine = np.array([[0, 0, 3, 0], [-1, 0, 0, 0], [0, 2, 0, 0], [0, 0, 0, 1]])
+    nifti = str(write_nifti(tmp_path / "a.nii", BODY, affine))
+    SimpleITK.WriteImage(SimpleITK.ReadImage(nifti), other := str(tmp_path / f"b{suffix}"))
+    ours, theirs = (decode(p, Preprocessing(views=VIEWS)).scans[p] for p in (other, nifti))
+
+    assert [one.digest for one in ours] == [one.digest for one in theirs]

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from medlib.data.readers.decode import files_under, is_image
+from medlib.data.readers.decode import files_under
 from medlib.data.readers.folders import class_rows, images_under, subfolders
+from medlib.data.readers.kinds import is_image
 from medlib.data.readers.spreadsheet import column, read_cells, text_of
 from medlib.data.readers.table import SPLIT_NAMES, joined_flags
 from medlib.errors import InputError, listing
@@ -107,6 +108,9 @@ def vindr(root: Path) -> pd.DataFrame:
         for split in "train", "test":
             cells = read_cells(path := root / f"annotations/image_labels_{split}.csv", "image_id")
             findings = cells.drop(columns=["image_id", "rad_id", "rad_ID"], errors="ignore")
+            findings = findings.rename(
+                columns={"Other disease": "Other diseases"}
+            )  # as test has it
             votes = (
                 findings.apply(pd.to_numeric, errors="coerce")
                 .groupby(column(cells, "image_id", path))
@@ -158,6 +162,8 @@ def covidx_ct(root: Path) -> pd.DataFrame:
     patients = set(_columns(root, {"": "metadata.csv"}, patient="patient id").patient)
     classes = {"0": "normal", "1": "pneumonia", "2": "COVID-19"}
 
+    edition = "3A" if (root / "train_COVIDx_CT-3A.txt").exists() else "2A"
+
     def patient(name: str) -> str:
         """The longest listed ID that the name starts with, up to a separator."""
         starts = (name[:end] for end in range(len(name) - 1, 0, -1) if name[end] in "_-.")
@@ -166,7 +172,8 @@ def covidx_ct(root: Path) -> pd.DataFrame:
     return pd.DataFrame(
         {"image": name, "label": classes[number], "split": SPLIT_NAMES[split]}
         | {"patient": patient(name), "box": _box(box, path)}
-        for split, path in ((s, root / f"{s}_COVIDx_CT-2A.txt") for s in ("train", "val", "test"))
+        for split in ("train", "val", "test")
+        for path in [root / f"{split}_COVIDx_CT-{edition}.txt"]
         for name, number, *box in _words(path, 6)
     )
 
@@ -185,7 +192,7 @@ def chexpert(root: Path) -> pd.DataFrame:
         cells = read_cells(path := root / f"{split}.csv", "Path")
         # The column starts with a top folder that some copies drop.
         paths = column(cells, "Path", path).str.replace(r"^CheXpert[^/]*/", "", regex=True)
-        labels = joined_flags(cells.replace("", "0"), findings, path)
+        labels = joined_flags(cells, findings, path)
         parts.append(pd.DataFrame({"path": paths, "label": labels, "split": SPLIT_NAMES[split]}))
     return _with_patients(pd.concat(parts), "path", r"(patient\d+)")
 
@@ -223,14 +230,18 @@ def covid_ct(root: Path) -> pd.DataFrame:
 
 
 def ricord(root: Path) -> pd.DataFrame:
-    labels = {"MIDRC-RICORD-1A": "COVID-19", "MIDRC-RICORD-1B": "negative"}
-    return pd.DataFrame(
-        {"path": os.path.relpath(series, root), "label": label, "patient": subject.name}
-        for collection, label in labels.items()
-        for subject in subfolders(root / collection)
-        for series in images_under(subject)
-        if len(files_under(series)) >= SHORTEST_SERIES
-    )
+    """TCIA delivers each collection in a manifest folder of its own."""
+    rows = []
+    for collection, label in {"MIDRC-RICORD-1A": "COVID-19", "MIDRC-RICORD-1B": "negative"}.items():
+        if not (places := [*root.glob(collection), *root.glob(f"manifest*/{collection}")]):
+            raise InputError(f"{collection} is missing from {root}.")
+        rows += [
+            {"path": os.path.relpath(series, root), "label": label, "patient": subject.name}
+            for subject in (subject for place in sorted(places) for subject in subfolders(place))
+            for series in images_under(subject)
+            if len(files_under(series)) >= SHORTEST_SERIES
+        ]
+    return pd.DataFrame(rows)
 
 
 def ppmi(root: Path) -> pd.DataFrame:
