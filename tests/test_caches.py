@@ -93,3 +93,14 @@ def test_a_name_that_is_not_utf8_is_predicted_under_that_name(make, table, tmp_p
     printed = subprocess.check_output([COMMAND, "predict", study.out / "model", tmp_path / "new"])
     assert b"caf\xe9.png," in printed
     assert len(medlib.load_model(study.out / "model").predict(tmp_path / "new")) == 1
+
+
+def test_a_detached_header_is_read_again_when_its_voxels_change(cache, tmp_path):
+    lines = "NDims = 2", "DimSize = 2 2", "ElementType = MET_UCHAR", "ElementDataFile = voxels.img"
+    (header := tmp_path / "a.mhd").write_text("\n".join([*lines, ""]))
+    digests = set()
+    for voxels in [0, 1, 2, 3], [3, 2, 1, 0]:
+        (tmp_path / "voxels.img").write_bytes(bytes(voxels))
+        digests.add(cache.of_files([str(header)], ["a"]).index["digest"].tobytes())
+
+    assert len(digests) == 2

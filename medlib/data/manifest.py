@@ -156,13 +156,20 @@ class Manifest:
         return manifest.with_rows(manifest.rows.astype(kinds))
 
     def facts(self) -> Facts:
+        counts = self.counts
+        if self.multi_label:  # by class, since there may be as many sets of labels as images
+            domains = np.eye(len(self.domains), dtype=np.float32)[self.rows.domain.cat.codes]
+            present = self.targets == 1
+            counts = {
+                k: (present[at].T @ domains[at]).astype(int) for k, at in self.split_rows.items()
+            }
         return {
             "images": len(self.rows),
             "labels": self.classes if self.multi_label else self.labels,
             "domains": self.domains,
             "generated": self.generated,
             "notes": self.notes,
-            "counts": {split: counts.tolist() for split, counts in self.counts.items()},
+            "counts": {split: cells.tolist() for split, cells in counts.items()},
         }
 
     def of_several_classes(self) -> "Manifest":

@@ -1,6 +1,5 @@
 """The pixel cache: a file is decoded once, whichever tables list it, and every worker maps it."""
 
-import glob
 import hashlib
 import os
 import shutil
@@ -16,7 +15,7 @@ import pandas as pd
 
 from medlib.data.groups import short_hash
 from medlib.data.readers.decode import Box, Contents, decode, files_under, shrink
-from medlib.data.readers.volumes import Unreadable
+from medlib.data.readers.volumes import Unreadable, voxel_files
 from medlib.data.shards import INDEX, Decoded, Shard
 from medlib.errors import InputError, listing, plural
 from medlib.files import keep_if_sound, sealing
@@ -100,11 +99,13 @@ class PixelCache:
         """Decode files into a new shard. Returns why some made no image."""
         self._refuse_without_room(len(paths))
         shard = Shard(self._folder / self._name(numbers))
-        problems = shard.write(decode_files(paths, self.preprocessing, boxes), paths)
-        # A file may be unreadable for a passing reason, so that is not remembered.
-        numbers[list(problems)] = 0
-        with sealing(shard.path.with_suffix(".sources")) as partial:
-            numbers.tofile(partial)
+        # Two tables may lack the same files.
+        with self.store.lock(f"{shard.path.name}-shard"):
+            problems = shard.write(decode_files(paths, self.preprocessing, boxes), paths)
+            # A file may be unreadable for a passing reason, so that is not remembered.
+            numbers[list(problems)] = 0
+            with sealing(shard.path.with_suffix(".sources")) as partial:
+                numbers.tofile(partial)
         return problems
 
     def _find(self, numbers: np.ndarray) -> tuple[list[Shard], np.ndarray]:
@@ -194,8 +195,7 @@ def stamps(paths: Iterable[str | Path]) -> list:
             found.append(str(path))
             continue
         inside = stamps(files_under(path)) if S_ISDIR(stat.st_mode) else 0
-        if str(path).lower().endswith((".mhd", ".nhdr")):  # their voxels lie in a file beside them
-            beside = Path(path).parent.glob(f"{glob.escape(Path(path).stem)}.*raw*")
-            inside = stamps(sorted(beside))
+        if str(path).lower().endswith((".mhd", ".nhdr")) and os.access(path, os.R_OK):
+            inside = stamps(voxel_files(Path(path)))
         found.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, inside))
     return found

@@ -67,8 +67,11 @@ def convert_vit(weights: str, configs: dict[str, dict], facts: dict | None) -> t
     """`facts` are None for a file of no known family."""
     given, (saved, wrappers) = configs.get(CONFIG, {}), _read(weights)
     state = _backbone_part(saved)
-    known = facts if facts is not None else _own_facts(saved, wrappers)
-    facts = known or {}
+    own = _own_facts(saved, wrappers)
+    is_known = bool(given) or facts is not None or own is not None
+    # A family says how to normalise, and the file's own library how its layers round.
+    eps = {name: value for name, value in (own or {}).items() if name == "layer_norm_eps"}
+    facts = (own or {}) if facts is None else eps | facts
     if "architecture" in given:
         architecture, arguments = given["architecture"], dict(given.get("model_args", {}))
         is_mae = given["pretrained_cfg"].get("tag") == "mae"
@@ -77,8 +80,10 @@ def convert_vit(weights: str, configs: dict[str, dict], facts: dict | None) -> t
         architecture, arguments = "vit_base_patch16_224", _arguments(state, given, facts)
         is_mae = given.get("model_type") == "vit_mae"
         facts = IMAGENET | facts | _statistics(configs)
-    if is_mae or facts.get("global_pool") == "avg":
-        arguments |= {"global_pool": "avg", "fc_norm": facts.get("fc_norm", True)}
+    if is_mae or "global_pool" in facts:
+        pooling = facts.get("global_pool", "avg")
+        pools_first = "fc_norm.weight" in state or facts.get("fc_norm", pooling == "avg")
+        arguments |= {"global_pool": pooling, "fc_norm": pools_first}
     if arguments.get("fc_norm"):
         # MAE pools, and then normalises.
         state = {re.sub(r"^norm\.", "fc_norm.", name): value for name, value in state.items()}
@@ -86,7 +91,7 @@ def convert_vit(weights: str, configs: dict[str, dict], facts: dict | None) -> t
     config = {"architecture": architecture, "num_classes": 0, "model_args": arguments}
     network = _plain_vit(config)
     _check_fit(network, state)
-    if known is None and not given:
+    if not is_known:
         raise RunError(UNSTATED)
     side = network.patch_embed.img_size[0]
     config["pretrained_cfg"] = {name: facts[name] for name in IMAGENET} | {
@@ -131,10 +136,18 @@ def _read(path: str) -> tuple[State, list[str]]:
     except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, KeyError, IndexError):
         raise RunError("It is damaged, or holds pickled code, which medlib never runs.") from None
     wrappers = []
-    for wrapper in "teacher", "state_dict", "model_state_dict", "model_state", "model":
-        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
-            content = content[wrapper]
-            wrappers.append(wrapper)
+    while isinstance(content, dict):
+        nested = [name for name, value in content.items() if isinstance(value, dict)]
+        with_weights = [
+            name for name in nested if any(map(torch.is_tensor, content[name].values()))
+        ]
+        usual = [name for name in ("teacher", "state_dict", "model") if name in nested]
+        if not usual and len(with_weights) > 1:
+            raise RunError(f"It has weights under each of {listing(with_weights)}. Save one.")
+        if not usual + with_weights:
+            break
+        wrappers.append((usual + with_weights)[0])
+        content = content[wrappers[-1]]
     items = content.items() if isinstance(content, dict) else ()
     return {name: value for name, value in items if isinstance(value, Tensor)}, wrappers
 

@@ -56,7 +56,7 @@ FAMILIES = {
     "dino": Family("timm/vit_base_patch16_224.dino", "dino_vitbase* dino_deitsmall*"),
     "dinov2": Family("timm/vit_base_patch14_dinov2.lvd142m", "dinov2_* retfound_dinov2*"),
     "dinov2-small": Family("timm/vit_small_patch14_dinov2.lvd142m", "dinov2_*"),
-    "vit-tiny": Family("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", ""),
+    "vit-tiny": Family("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "", HALVES),
     "biomedclip": Family(
         "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224",
         "open_clip_*",
@@ -173,13 +173,16 @@ class Stated(BaseModel, extra="forbid", defer_build=True):
     mean: tuple[float, float, float]
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
     global_pool: Literal["token", "avg"]
+    fc_norm: bool | None = None
 
 
 def _stated_facts(weights: Path) -> dict | None:
     if not (path := weights.with_name(f"{weights.name}.json")).is_file():
         return None
     try:
-        return Stated.model_validate_json(path.read_bytes()).model_dump(mode="json")
+        return Stated.model_validate_json(path.read_bytes()).model_dump(
+            mode="json", exclude_none=True
+        )
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         raise InputError(f"backbone: in {path.name}, {'; '.join(problems)}.") from None

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 
 import numpy as np
@@ -12,7 +13,8 @@ from medlib.data.audit import Audit, shared_images, with_twins
 from medlib.data.readers import mnist, polymnist
 from medlib.data.readers.sources import open_for_audit
 from medlib.data.readers.table import Columns
-from medlib.studies import YourGrid
+from medlib.errors import InputError
+from medlib.studies import YourGrid, YourTask
 from tests.helpers import COMMAND, grid_rows, write_table
 
 COPIES = {
@@ -145,3 +147,16 @@ def test_look_alikes_are_not_twins(shared, opened, cache):
     ]
 
     assert max(pd.Series(group).duplicated().mean() for group in groups) < 0.001
+
+
+def test_copies_in_no_split_are_listed_and_drawn(tmp_path, miniature_task):
+    table = write_table(tmp_path / "d", grid_rows().drop(columns="split"))
+    shutil.copy(table.parent / "images/0.png", table.parent / "images/90.png")
+    audit = Audit(open_for_audit(table, Columns(for_grid=False), tmp_path / "store"))
+
+    assert audit.as_json()["repeated_images"] == [["images/0.png", "images/90.png"]]
+    assert sorted(side.label.item() for side in audit.repeats()) == ["cyst", "normal"]
+    for path in table.parent.glob("images/[1-9]*"):
+        shutil.copy(table.parent / "images/0.png", path)
+    with pytest.raises(InputError, match="96 images, but they are copies of 1,"):
+        YourTask(**miniature_task, data=table).run()

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from hypothesis import given
@@ -59,3 +61,10 @@ def test_half_of_95_is_48_as_in_the_paper():
 
 def test_scramble_is_splitmix64():
     assert scramble(np.array([0])).tolist() == [0xE220A8397B1DCDAF]
+
+
+def test_facts_count_several_labels_by_class():
+    rows = pd.DataFrame({"label": ["a|b", "b", "?a|c"], "domain": list("xxy"), "split": "train"})
+    facts = replace(manifest_of(rows), multi_label=True).facts()
+
+    assert facts["counts"]["train"] == [[1, 0], [2, 0], [0, 1]]

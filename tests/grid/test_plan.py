@@ -82,3 +82,10 @@ def test_presets_are_sized_to_the_data(make_study, preset, percents, cells):
 
     assert (study.percents(), len(study.held_cells())) == (percents, cells)
     assert study.manifest.name == "Built-in PolyMNIST"
+
+
+def test_tiny_cells_are_sampled_at_shares_that_leave_them_images(make_study, tmp_path):
+    data = write_table(tmp_path / "d", grid_rows(train=2, test=1, labels=list("abcdef")))
+    study = make_study(data=data, sampling_percents=None, most_sampled_images=1)
+
+    assert all(amount.train.any() for amount in study.plan.design.amounts)

@@ -137,13 +137,17 @@ def is_shown(name: str) -> bool:
     return not (name.startswith((".", "__MACOSX")) or name.endswith(HEAT_MAP))
 
 
+def _holds_dicom(path: str) -> bool:
+    return starts_as_dicom(path) or (is_dicom(path) and not is_picture(path))
+
+
 def _decode_file(path: str, preprocessing: Preprocessing, box: Box | None) -> list[Shrunk]:
     if path.lower().endswith(NIFTI_SUFFIXES):
         return _shrink_scan(read_nifti(path, preprocessing.window), preprocessing, box)
     if path.lower().endswith(ITK_SUFFIXES):
         os.stat(path)  # ITK would call a missing file damaged  # noqa: PTH116
         return _shrink_scan(read_itk(path, preprocessing.window), preprocessing, box)
-    if starts_as_dicom(path) or (is_dicom(path) and not is_picture(path)):
+    if _holds_dicom(path):
         from medlib.data.readers.dicom import read_file  # pydicom is slow to import
 
         return _shrink_scan(read_file(path, preprocessing.window), preprocessing, box)
@@ -161,7 +165,7 @@ def _decode_folder(folder: str, preprocessing: Preprocessing) -> Contents:
     """A scan is named for the nearest folder that holds it alone, or else for its first file."""
     from medlib.data.readers.dicom import read_files
 
-    files = {path: is_dicom(path) for path in files_under(folder)}
+    files = {path: _holds_dicom(path) for path in files_under(folder)}
     skipped = {path: NOT_DICOM for path in files if not files[path]}
     read = read_files([path for path in files if files[path]], preprocessing.window, skipped)
     found = {scan.files: _shrink_scan(scan, preprocessing, None) for scan in read}

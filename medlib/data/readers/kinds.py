@@ -22,6 +22,10 @@ def is_image(path: str) -> bool:
     return not os.path.splitext(path)[1][1:].isalpha() and is_picture(path)  # noqa: PTH122
 
 
+def has_image_suffix(path: str) -> bool:
+    return _has_known_suffix(path) or path.lower().endswith(DICOM_SUFFIXES)
+
+
 def is_dicom(path: str) -> bool:
     """A damaged file still is, if its name says so."""
     if path.lower().endswith(DICOM_SUFFIXES):

@@ -1,8 +1,10 @@
 """Grey values to bytes, and volumes to slices as radiologists view them."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -151,6 +153,15 @@ def read_itk(path: str, window: str | None) -> Scan:
     affine[: min(axes, 3), : min(axes, 3)] = steps[:3, :3]
     values = SimpleITK.GetArrayFromImage(reader.Execute()).T.reshape(shape)
     return _volume(values, np.diag([-1, -1, 1, 1]) @ affine, window)  # ITK counts as DICOM does
+
+
+def voxel_files(header: Path) -> list[Path]:
+    """What a detached header points to. For a list or a pattern, all that lies beside it."""
+    with header.open(encoding="utf-8", errors="replace") as file:
+        named = re.search(r"^(?:ElementDataFile|data ?file) *[=:] *(.*\S)", file.read(2**16), re.M)
+    if named and (header.parent / named[1]).is_file():
+        return [header.parent / named[1]]
+    return sorted(p for p in header.parent.iterdir() if p.is_file() and p.suffix != header.suffix)
 
 
 def _volume(values: np.ndarray, affine: np.ndarray, window: str | None) -> Scan:

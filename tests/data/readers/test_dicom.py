@@ -175,3 +175,41 @@ def test_content_decides_what_a_file_is(tmp_path):
 
     for other in shutil.copy(path, tmp_path / "a.png"), tmp_path / "bare", tmp_path / "picture.dcm":
         np.testing.assert_array_equal(read(other), expected)
+
+
+def test_a_voi_table_starts_below_zero_whatever_values_the_image_has(tmp_path):
+    tables = table(np.linspace(0, 65535, 2048), 2**16 - 1024, 16)
+    path = write_dicom(
+        tmp_path / "a.dcm", [[1024, 2047]] * 2, VOILUTSequence=tables, RescaleIntercept=-1024
+    )
+
+    assert read(path, 2)[0, 0].tolist() == [128, 255]
+
+
+def test_blank_and_placeholder_values_are_absent_and_a_padded_slice_is_black(tmp_path, clean):
+    blank = {"PixelSpacing": ["", ""], "WindowCenter": ["", ""], "WindowWidth": ["", ""]}
+    blank |= {"ImageOrientationPatient": [0] * 6, "ImagePositionPatient": [0] * 3}
+    shutil.copy(write_stack(tmp_path, change=lambda _: blank) / "2.dcm", tmp_path / "copy.dcm")
+    np.testing.assert_array_equal(read(tmp_path), clean[:5])
+
+    padded = slice_fields(5, **blank, PixelPaddingValue=4095)
+    write_dicom(tmp_path / "5.dcm", np.full((12, 12), 4095), **padded)
+    assert read(tmp_path).max(axis=(1, 2)).clip(max=200).tolist() == [200] * 5 + [0]
+
+
+def test_what_has_no_uids_is_not_merged_or_dropped(tmp_path):
+    nameless = {"SeriesInstanceUID": None, "StudyInstanceUID": None}
+    for offset in 0, 1:
+        write_stack(
+            tmp_path / str(offset),
+            change=lambda n, at=offset: nameless | {"ImagePositionPatient": [0, 0, 2 * n + at]},
+        )
+    write_dicom(tmp_path / "ray.dcm", VOLUME[0], PatientID="P1", Modality="DX")
+
+    assert sorted(map(len, decode(str(tmp_path), Preprocessing()).scans.values())) == [1, 5, 5]
+
+
+def test_slices_with_uids_of_their_own_may_lack_one(tmp_path):
+    (write_stack(tmp_path, change=lambda n: {"SeriesInstanceUID": f"1.{n}"}) / "2.dcm").unlink()
+
+    assert len(read(tmp_path)) == 4

@@ -149,6 +149,7 @@ def test_unreadable_images_are_listed_together(table, cache):
         ("File Name", "images/{}.png", None),
         ("image_id", "images/{}", None),
         ("id_code", "{}", None),
+        ("ID", "{}.0", None),
         ("Image Index", "{}.png", None),
         ("scan no", "{}", "scan no"),
     ],
@@ -165,9 +166,12 @@ def test_images_may_be_named_by_id_under_any_usual_header(table, cache, header, 
 def test_an_ambiguous_image_or_column_is_refused_with_its_cause(table, cache):
     rows = pd.read_csv(table).drop(columns="path")
     shutil.copytree(table.parent / "images", table.parent / "masks")
+    shutil.copy(table.parent / "images/0.png", table.parent / "masks/only.png")
 
     for columns, message in [
         ({"image_id": rows.index}, "0 could be images/0.png or masks/0.png"),
+        ({"id": rows.index, "xray": "3.png"}, "id, xray, and either could"),
+        ({"image_id": "only"}, "only could be masks/only.png or an image elsewhere"),
         ({"file": "a", "filename": "b"}, "either could name its images"),
     ]:
         rows.assign(**columns).to_csv(table, index=False)

@@ -4,6 +4,7 @@ import re
 from typing import Any, TypeAlias
 
 import numpy as np
+from pydicom.multival import MultiValue
 from pydicom.uid import UID
 
 Header: TypeAlias = Any
@@ -48,8 +49,19 @@ def pixel_shape(header: Header, frame: int) -> tuple[float, float]:
 
 
 def geometry(header: Header, frame: int, keyword: str) -> np.ndarray | None:
-    value = holder(header, frame, keyword).get(keyword)
-    return np.array(value, float) if value else None
+    """An orientation of zeros is a placeholder."""
+    stated = numbers(holder(header, frame, keyword), keyword)
+    is_placeholder = (
+        keyword == "ImageOrientationPatient" and stated is not None and not stated.any()
+    )
+    return None if is_placeholder else stated
+
+
+def numbers(part: Header, keyword: str) -> np.ndarray | None:
+    """None if the attribute is missing, or any of its values blank."""
+    value = part.get(keyword)
+    values = list(value) if isinstance(value, MultiValue | list) else [value]
+    return np.array(values, float) if values and all(v not in (None, "") for v in values) else None
 
 
 def holder(header: Header, frame: int, keyword: str) -> Header:

@@ -14,9 +14,10 @@ from medlib.data.readers.volumes import Unreadable
 
 # Modalities whose series are stacks of slices. An X-ray series is several views.
 SLICED = {"CT", "MR", "PT", "NM", "OPT"}
+PROJECTIONS = {"CR", "DX", "MG", "XA", "RF", "US", "OP", "XC", "ES"}
 # Scanners round a plane's direction cosines differently from slice to slice.
 SAME_PLANE = 0.01
-SAME_DEPTH_MM, FEWEST_RESTACKED = 1e-3, 3
+SAME_DEPTH_MM, FEWEST_RESTACKED, MOST_MISSING = 1e-3, 3, 2
 REPEATED = "its series has several images at one position; keep one time or echo"
 
 
@@ -47,6 +48,10 @@ class File:
         return str(self.header.get("PatientID")), self.header.get("StudyInstanceUID")
 
     @property
+    def is_projection(self) -> bool:
+        return self.header.get("Modality") in PROJECTIONS
+
+    @property
     def is_localiser(self) -> bool:
         return "LOCALIZER" in (self.header.get("ImageType") or "")
 
@@ -55,21 +60,29 @@ Group = list[File]
 
 
 def scans_among(headers: Iterable[Header]) -> Iterator[list[Header]]:
-    """Beside a volume of their own study, all that is no volume is passed over."""
+    """Beside a volume of their own study, what is no volume is passed over."""
 
     def series_of(file: File) -> tuple:
         header = file.header
-        series = header.get("SeriesInstanceUID") or (file.plane is None and header.filename)
+        place = str(header.get("SeriesNumber")), Path(header.filename).parent
+        series = header.get("SeriesInstanceUID") or (
+            header.filename if file.plane is None else place
+        )
         return file.kind, header.get("StudyInstanceUID"), series, file.is_localiser
 
     files = _without_copies(map(File.of, headers))
     groups = _restacked([part for one in _by(series_of, files) for part in _stacks(one)])
     is_volume = [_has_frames(g) and not (g[0].is_localiser or _is_aside(g)) for g in groups]
-    covered = {file.study for group in compress(groups, is_volume) for file in group}
-    yield from ([file.header for file in group] for group in compress(groups, is_volume))
-    for study in _by(lambda g: g[0].study, (g for g in groups if g[0].study not in covered)):
+    volumes = list(compress(groups, is_volume))
+    covered = {file.study for group in volumes for file in group if not file.is_projection}
+    others = (g for g, own in zip(groups, is_volume, strict=True) if not own)
+    for study in _by(lambda g: g[0].study, others):
         scans = [group for group in study if not group[0].is_localiser] or study
-        yield from ([file.header for file in g] for g in [*filter(_has_frames, scans)] or scans)
+        if study[0][0].study in covered:
+            # With no study named, an X-ray need have nothing to do with the volume.
+            scans = [g for g in scans if g[0].is_projection and not (g[0].study[1] or _is_aside(g))]
+        volumes += scans
+    return ([file.header for file in group] for group in volumes)
 
 
 def placement(frames: list[tuple[Header, int]]) -> tuple[Sequence[int], np.ndarray | None]:
@@ -81,6 +94,8 @@ def placement(frames: list[tuple[Header, int]]) -> tuple[Sequence[int], np.ndarr
     is_one_file = frames[0][0] is frames[-1][0]
     if any(value is None for value in planes + positions):
         return (range(len(frames)) if is_one_file else _by_number(frames)), None
+    if np.ptp(np.array(planes), axis=0).max() > 2 * SAME_PLANE:
+        raise Unreadable("its frames lie in several planes; save those of one")
     across, down = np.median(np.array(planes), axis=0).reshape(2, 3)
     normal = np.cross(across, down)
     depths = np.array(positions) @ normal
@@ -120,16 +135,19 @@ def _without_copies(files: Iterable[File]) -> list[File]:
 
     def instance(file: File) -> Hashable:
         header = file.header
-        if file.position is None or not header.get("SOPInstanceUID"):
+        is_numbered = header.get("Modality") in SLICED and header.get("InstanceNumber") is not None
+        if not (header.get("SOPInstanceUID") and (is_numbered or file.position is not None)):
             return header.filename
-        numbers = header.get("InstanceNumber"), header.get("SeriesInstanceUID")
-        return header.SOPInstanceUID, *map(str, numbers), file.kind, *file.position
+        facts = header.get("InstanceNumber"), header.get("SeriesInstanceUID"), file.position
+        return header.SOPInstanceUID, file.kind, *map(str, facts)
 
     return [min(same, key=lambda file: file.header.filename) for same in _by(instance, files)]
 
 
 def _stacks(series: Group) -> list[Group]:
     """A series with positions is cut by plane. One without is a stack only if it is of slices."""
+    if series[0].is_projection and len({str(file.position) for file in series}) == 1:
+        return [[file] for file in series]
     placed = [file for file in series if file.plane is not None]
     planes = _by_plane(placed)
     is_sliced = series[0].header.get("Modality") in SLICED
@@ -171,8 +189,12 @@ def _is_even_row(stack: Group) -> bool:
         return False
     positions, plane = np.array([file.position for file in stack]), np.ravel(stack[0].plane)  # type: ignore[arg-type]
     steps = np.diff(positions[np.argsort(positions @ np.cross(plane[:3], plane[3:]))], axis=0)
-    usual = np.median(steps, axis=0)
-    return bool(np.linalg.norm(steps - usual, axis=1).max() < 0.1 * np.linalg.norm(usual))
+    lengths = np.linalg.norm(steps, axis=1)
+    if lengths.min() < SAME_DEPTH_MM:
+        return False
+    counts = (lengths / lengths.min()).round().clip(max=1 + MOST_MISSING)
+    errors = np.linalg.norm(steps / counts[:, None] - steps[lengths.argmin()], axis=1)
+    return bool(errors.max() < 0.1 * lengths.min())
 
 
 def _by_number(frames: list[tuple[Header, int]]) -> list[int]:

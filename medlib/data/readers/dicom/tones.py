@@ -5,16 +5,23 @@ from pathlib import Path
 
 import numpy as np
 from pydicom.pixels import apply_color_lut, pixel_array
-from pydicom.uid import ImplicitVRLittleEndian
+from pydicom.uid import ExplicitVRBigEndian, ExplicitVRLittleEndian, ImplicitVRLittleEndian
 
-from medlib.data.readers.dicom.headers import Header, frame_count, holder
+from medlib.data.readers.dicom.headers import Header, frame_count, holder, numbers
 from medlib.data.readers.volumes import Display, Unreadable, between, own_range, window_range
+
+# By whether it is implicit, and little-endian.
+ENCODINGS = {
+    (True, True): ImplicitVRLittleEndian,
+    (False, True): ExplicitVRLittleEndian,
+    (False, False): ExplicitVRBigEndian,
+}
 
 
 def frames_of(header: Header) -> Iterator[np.ndarray]:
     """Colour as bytes. Grey in the modality's units, such as Hounsfield's, and padding as NaN."""
-    # A file with no meta information has the standard's default encoding.
-    header.file_meta.setdefault("TransferSyntaxUID", ImplicitVRLittleEndian)
+    # A file with no meta information does not name its encoding.
+    header.file_meta.setdefault("TransferSyntaxUID", ENCODINGS[header.original_encoding])
     try:
         pixels = pixel_array(header)
     except Exception:
@@ -23,9 +30,13 @@ def frames_of(header: Header) -> Iterator[np.ndarray]:
     header.pop("PixelData", None)  # or a series would be in memory twice
     pixels = pixels if frame_count(header) > 1 else pixels[None]
     if header.get("PhotometricInterpretation") == "PALETTE COLOR":
-        palette = apply_color_lut(np.arange(2**header.BitsStored).astype(pixels.dtype), header)
-        white = _full_scale(palette[..., :3], header.RedPaletteColorLookupTableDescriptor[2])
-        return iter(between(0, white)(apply_color_lut(pixels, header)[..., :3]))
+        palette = apply_color_lut(np.arange(2**header.BitsStored).astype(pixels.dtype), header)[
+            :, :3
+        ]
+        if not header.original_encoding[1] and "RedPaletteColorLookupTableData" in header:
+            palette = palette.byteswap()  # pydicom reads these tables as little-endian
+        white = _full_scale(palette, header.RedPaletteColorLookupTableDescriptor[2])
+        return iter(between(0, white)(palette)[pixels])
     if pixels.ndim == 4:
         return iter(between(0, 2**header.BitsStored - 1)(pixels))
     return (_in_units(frame, header, index) for index, frame in enumerate(pixels))
@@ -39,13 +50,15 @@ def display_of(header: Header, frame: int, values: np.ndarray, window: str | Non
     own = holder(header, frame, "WindowCenter")
     if window and header.get("Modality") == "CT":
         return between(*window_range(window), invert)
-    if tables := own.get("VOILUTSequence"):
+    if (tables := own.get("VOILUTSequence")) and "LUTData" in tables[0]:
         entries = _entries(tables[0], header)
         scale = between(0, _full_scale(entries, tables[0].LUTDescriptor[2]), invert)
-        first = _first_mapped(tables[0], np.nanmin(values) < 0)
+        intercept = float(holder(header, frame, "RescaleSlope").get("RescaleIntercept") or 0)
+        first = _first_mapped(tables[0], header.get("PixelRepresentation") == 1 or intercept < 0)
         return lambda frame: scale(_looked_up(frame, entries, first))
-    if own.get("WindowWidth") and own.get("WindowCenter") is not None:
-        centre, width = (float(np.ravel(value)[0]) for value in (own.WindowCenter, own.WindowWidth))
+    centres, widths = (numbers(own, keyword) for keyword in ("WindowCenter", "WindowWidth"))
+    if centres is not None and widths is not None and widths[0]:
+        centre, width = float(centres[0]), float(widths[0])
         if own.get("VOILUTFunction") == "SIGMOID":
             scale = between(-1, 1, invert)
             return lambda frame: scale(np.tanh(2 * (frame - centre) / width))
@@ -53,6 +66,8 @@ def display_of(header: Header, frame: int, values: np.ndarray, window: str | Non
             return between(centre - width / 2, centre + width / 2, invert)
         if width > 1:
             return between(centre - width / 2, centre + width / 2 - 1, invert)
+    if np.isnan(values[0]).all() and np.isnan(values).all():
+        return between(0, 1)
     is_bytes = header.get("BitsStored") == 8 and 0 <= np.nanmin(values) <= np.nanmax(values) <= 255
     low, high = (0.0, 255.0) if is_bytes else own_range(values)
     return between(low, high, invert)
@@ -72,17 +87,14 @@ def _in_units(stored: np.ndarray, header: Header, frame: int) -> np.ndarray:
         ends = np.array([padding, limit if isinstance(limit, int) else padding]).astype(
             stored.dtype
         )
-        is_padding = (ends.min() <= stored) & (stored <= ends.max())
-        if frame_count(header) > 1 or not is_padding.all():
-            values[is_padding] = np.nan
+        values[(ends.min() <= stored) & (stored <= ends.max())] = np.nan
     return values
 
 
 def _entries(table: Header, header: Header) -> np.ndarray:
     """Whatever width the table declares, its length tells bytes from words."""
     count, data = table.LUTDescriptor[0] % 2**16 or 2**16, table.LUTData
-    is_big = header.file_meta.TransferSyntaxUID.keyword == "ExplicitVRBigEndian"
-    word = ">u2" if is_big else "<u2"
+    word = "<u2" if header.original_encoding[1] else ">u2"
     data = data if isinstance(data, bytes) else np.array(data, ndmin=1).astype(word).tobytes()
     return np.frombuffer(data, word if len(data) >= 2 * count else np.uint8)[:count]
 
