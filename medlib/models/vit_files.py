@@ -4,9 +4,7 @@ import fnmatch
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
-
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+from typing import Any, NamedTuple
 
 from medlib.errors import InputError, RunError, listing
 from medlib.files import keep_if_sound
@@ -110,9 +108,12 @@ def find_vit(name: str, store: Store) -> Backbone:
     fits = partial(fnmatch.fnmatch, weights.name.lower())
     named = (f for f in FAMILIES.values() if any(map(fits, f.files.split())))
     family = family or next(named, None)
-    return _converted(
-        "vit", name, weights, _stated_facts(weights) or (family.facts if family else None), store
-    )
+    facts = family.facts if family else None
+    if (beside := weights.with_name(f"{weights.name}.json")).is_file():
+        from medlib.models.stated import stated_facts  # a bare GPU node has no pydantic
+
+        facts = stated_facts(beside)
+    return _converted("vit", name, weights, facts, store)
 
 
 def find_side_network(name: str, store: Store) -> Backbone:
@@ -164,28 +165,6 @@ def _download(repository: str, filenames: tuple[str, ...]) -> Path:
     ):
         fetch(repository, [PROCESSOR_CONFIG])
     return weights
-
-
-class Stated(BaseModel, extra="forbid", defer_build=True):
-    """What a user says of a bare file, in a JSON file beside it."""
-
-    num_heads: PositiveInt
-    mean: tuple[float, float, float]
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
-    global_pool: Literal["token", "avg"]
-    fc_norm: bool | None = None
-
-
-def _stated_facts(weights: Path) -> dict | None:
-    if not (path := weights.with_name(f"{weights.name}.json")).is_file():
-        return None
-    try:
-        return Stated.model_validate_json(path.read_bytes()).model_dump(
-            mode="json", exclude_none=True
-        )
-    except ValidationError as error:
-        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        raise InputError(f"backbone: in {path.name}, {'; '.join(problems)}.") from None
 
 
 def _configs(weights: Path) -> dict[str, dict]:

@@ -20,12 +20,12 @@ WARP, SHIFT, COPY, DRAWS_PER_IMAGE = slice(0, 3), slice(3, 5), 5, 6
 
 
 class Images:
-    """One split's images: on a GPU that has room for them, else read from disk as needed."""
+    """One split's images: on the device if it has room for them, else read from disk as needed."""
 
     def __init__(self, examples: Examples, recipe: Recipe, device: torch.device) -> None:
         self.examples, self.recipe, self.device = examples, recipe, device
         self.squares = _opened(examples.pixels, examples.pixels.stat().st_mtime_ns)
-        self.pixels = None if device.type == "cpu" else _held(self.squares, device)
+        self.pixels = _held(self.squares, device)
         self.positions = torch.tensor(
             examples.positions, device="cpu" if self.pixels is None else device
         )
@@ -36,7 +36,7 @@ class Images:
     @property
     def resident(self) -> bool:
         """Whether a batch is made without leaving the device."""
-        return self.pixels is not None or self.device.type == "cpu"
+        return self.pixels is not None
 
     def batch(self, rows: Tensor, draws: Tensor | None = None) -> Tensor:
         """Given random `draws`, the batch is for training, and is augmented as the recipe says."""

@@ -110,7 +110,7 @@ class Scored:
         """In the order in which the images were listed."""
         listed = self.rows[["path", "domain"]].assign(truth=self._true_labels())
         table = prediction_table(listed, self.classes, self.logits, self.calls, self.multi_label)
-        return table.iloc[np.argsort(self.rows.position.to_numpy())]
+        return table.iloc[np.argsort(self.rows.position.to_numpy())].reset_index(drop=True)
 
     def errors(self) -> pd.DataFrame:
         """The most confident mistake first. `mistaken` is the class that it is most wrong about."""

@@ -64,8 +64,8 @@ def test_a_site_is_told_what_it_lacks_and_its_patients_train_nothing_for_it(make
     results = study.train()
     table, listed = cross_validation(results).frame.set_index("fold"), study.manifests[0].rows
 
-    assert table.lacks.tolist() == ["", "cyst", "cyst", ""]
-    assert table["not in its training"].tolist() == ["cyst", "", "", ""]
+    assert table.lacks.tolist() == ["", "cyst", "cyst", "", ""]
+    assert table["not in its training"].tolist() == ["cyst", "", "", "", ""]
     assert sites(results).frame.images.sum() == len(results.tested)
     for entry in study.entries:
         read = entry.first.selection

@@ -218,7 +218,7 @@ def test_a_label_with_no_column_is_not_absent_and_an_uncertain_one_stays_so(
     right = (found[["a", "b"]].to_numpy() > 0.5) == known
 
     assert evaluation.as_json()["accuracy"] == pytest.approx(right[known >= 0].mean())
-    assert found.truth.str.contains("?a", regex=False).equals(flags.a == -1)
+    assert ["?a" in truth for truth in found.truth] == (flags.a == -1).tolist()
 
 
 def test_a_patient_in_the_training_table_is_known_by_a_dicom_header(study, model, rows, tmp_path):
