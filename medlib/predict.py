@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from medlib.data.readers.decode import HEAT_MAP, files_under
 from medlib.data.readers.folders import NOT_AN_IMAGE
 from medlib.data.readers.kinds import is_dicom, is_image
 from medlib.errors import InputError, listing, notify, plural
-from medlib.models.familiar import FLAGGED_SHARE, distances, head_inputs
+from medlib.models.familiar import FLAGGED_SHARE, distances, with_features
 from medlib.models.heat import under_heat
 from medlib.models.inputs import prediction_batch, prepare
 from medlib.models.saved import SavedModel, load_model
@@ -63,10 +64,11 @@ def answers_of(saved: SavedModel, squares: Iterator[np.ndarray]) -> tuple[np.nda
     outputs, flags = [np.empty((0, len(saved.classes)), np.float32)], [np.empty(0)]
     while batch := list(itertools.islice(squares, size)):
         pixels = torch.from_numpy(np.stack([np.broadcast_to(s, (side, side, 3)) for s in batch]))
-        with head_inputs(judge.classifier) as features:
-            logits = saved.classifier.eval()(prepare(pixels.to(saved.device), saved.preprocessing))
+        images = prepare(pixels.to(saved.device), saved.preprocessing)
+        run = partial(saved.classifier.eval(), images)
+        logits, features = with_features(judge.classifier, familiar.get("layers", ()), run)
         outputs.append(logits.cpu().numpy())
-        is_far = distances(familiar, features[-1]) > familiar["limit"] if familiar else False
+        is_far = distances(familiar, features) > familiar["limit"] if familiar else False
         flags.append(np.broadcast_to(is_far, len(batch)))
     return np.concatenate(outputs), np.concatenate(flags)[:, None]
 
@@ -77,7 +79,7 @@ def unfamiliar_notice(paths: list[str], total: int) -> list[str]:
     return [
         f"{len(paths):,} of {plural(total, 'image')} ({len(paths) / total:.0%}) are unfamiliar to "
         f"the model, where about {FLAGGED_SHARE:.0%} of its own kind would be. Do not trust its "
-        f"answers for {listing(paths, 5)}."
+        f"answers for {listing(paths, 3)}."
     ]
 
 

@@ -1,38 +1,40 @@
-"""How far an image lies from a model's training images, in the features that its head reads.
+"""How far an image lies from a model's training images, in its features at several depths.
 
-The distance is Mahalanobis's between directions: along the training features' main axes, and with
-one spread for all that is left.
+The last layer's alone will not do: tuning teaches it to ignore all but the classes. The distance is
+Mahalanobis's, along the training features' main axes and with one spread for all that is left.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 from torch import Tensor, nn
 
-from medlib.models.classifier import Classifier
-
-MOST_AXES, LEAST_VARIANCE = 64, 1e-8
+DEPTHS, MOST_AXES, LEAST_VARIANCE = 5, 64, 1e-8
 # The share of images like the validation split's that lie over the limit.
 FLAGGED_SHARE = 0.02
 # With fewer validation images, over a twentieth of familiar ones would be over their largest.
 FEWEST_IMAGES = 19
 
 
-@contextmanager
-def head_inputs(model: Classifier) -> Iterator[list[np.ndarray]]:
-    """Gathers each batch's features. A network with no linear layer offers its last one's."""
-    layers = [part for part in model.modules() if isinstance(part, nn.Linear | nn.Conv2d)]
-    head = model.new_head() if isinstance(model.new_head(), nn.Linear) else [model, *layers][-1]
-    batches: list[np.ndarray] = []
+def telling_layers(model: nn.Module, run: Callable[[], Tensor]) -> np.ndarray:
+    """Some of the layers that `run` gives each of its images once, evenly spread to the last."""
+    with _inputs(model, range(len(_layers(model)))) as given:
+        count = len(run())
+    usable = np.array([at for at, calls in given.items() if [*map(len, calls)] == [count]], int)
+    places = np.linspace(len(usable) - 1, 0, min(DEPTHS, len(usable))).round().astype(int)
+    return np.sort(usable[places])
 
-    def gather(layer: nn.Module, inputs: tuple[Tensor]) -> None:
-        features = inputs[0].detach().float()
-        features = features.flatten(2).mean(2) if features.ndim > 2 else features
-        batches.append(nn.functional.normalize(features).cpu().numpy())
 
-    with head.register_forward_pre_hook(gather):
-        yield batches
+def with_features(
+    model: nn.Module, layers: Iterable[int], run: Callable[[], Tensor]
+) -> tuple[Tensor, np.ndarray]:
+    """What `run` returns, and the direction of each layer's input, side by side."""
+    with _inputs(model, layers) as given:
+        outputs = run()
+    parts = [nn.functional.normalize(calls[0]).cpu().numpy() for calls in given.values()]
+    return outputs, np.hstack([np.empty((len(outputs), 0), np.float32), *parts])
 
 
 def describe(train: np.ndarray, validation: np.ndarray) -> dict[str, np.ndarray]:
@@ -53,3 +55,25 @@ def distances(familiar: Mapping[str, np.ndarray], features: np.ndarray) -> np.nd
     along = offsets @ familiar["axes"].T
     rest = ((offsets - along @ familiar["axes"]) ** 2).sum(axis=1)
     return np.column_stack([along**2, rest]) @ (1 / familiar["variances"])
+
+
+def _layers(model: nn.Module) -> list[nn.Module]:
+    return [part for part in model.modules() if isinstance(part, nn.Linear | nn.Conv2d)]
+
+
+@contextmanager
+def _inputs(model: nn.Module, chosen: Iterable[int]) -> Iterator[dict[int, list[Tensor]]]:
+    """For each call of each chosen layer, its input's mean over places or tokens."""
+    layers = _layers(model)
+    given: dict[int, list[Tensor]] = {at: [] for at in chosen}
+
+    def gather(at: int, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        for values in inputs[:1]:
+            values = values.detach().float()
+            values = values.movedim(-3, -1) if isinstance(layer, nn.Conv2d) else values
+            given[at].append(values.reshape(len(values), -1, values.shape[-1]).mean(dim=1))
+
+    with ExitStack() as hooks:
+        for at in given:
+            hooks.enter_context(layers[at].register_forward_pre_hook(partial(gather, at)))
+        yield given

@@ -23,12 +23,9 @@ class Stock(Classifier, Pretrained):
     def forward(self, images: Tensor) -> Tensor:
         return self.network(images.expand(-1, 3, -1, -1))
 
-    def new_head(self) -> nn.Module:
-        return self.network.get_classifier()  # type: ignore[operator]
-
     def sizes(self) -> dict[str, int]:
         network: Any = self.network
-        head = sum(weight.numel() for weight in self.new_head().parameters())
+        head = sum(weight.numel() for weight in network.get_classifier().parameters())
         sizes = {"trainable": self.trainable_params, "backbone": self.trainable_params - head}
         return sizes | {"head": head, "width": network.num_features}
 

@@ -1,22 +1,25 @@
 """Finished runs as a model, from their backbones and the weights that the store kept."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from medlib.handover import Handover
 from medlib.models.classifier import Classifier
-from medlib.models.familiar import FEWEST_IMAGES, describe, head_inputs
+from medlib.models.familiar import FEWEST_IMAGES, describe, telling_layers, with_features
 from medlib.models.heat import under_heat
 from medlib.models.inputs import prediction_batch
 from medlib.models.networks import build
 from medlib.models.saved import SavedModel, blended, write_model
 from medlib.spec import Blend, Examples, Job
 from medlib.store import Store
+from medlib.train.batches import Images
 from medlib.train.learner import Learner
 
 # Of each split, enough to tell what is familiar.
@@ -49,19 +52,22 @@ def familiar(device: torch.device, job: Job) -> dict[str, np.ndarray]:
     learner = Learner(replace(job, plain=True), device)
     _load_learned(learner.model.eval(), job)
 
-    def features(examples: Examples) -> np.ndarray:
+    size = prediction_batch(job.recipe.preprocessing, device)
+
+    def forward(images: Images, rows: Tensor) -> Tensor:
+        return learner.forward(images.batch(rows))
+
+    def passes(examples: Examples) -> list[Callable[[], Tensor]]:
         # Rows are in the order of their digests, so the first are a fair sample.
         rows = torch.arange(min(len(examples), MOST_DESCRIBED_IMAGES), device=device)
         images = learner.inputs(examples)
-        with head_inputs(learner.model) as batches:
-            for batch in rows.split(prediction_batch(job.recipe.preprocessing, device)):
-                learner.forward(images.batch(batch))
-        return np.concatenate(batches or [np.empty((0, 0))])
+        return [partial(forward, images, batch) for batch in rows.split(size)]
 
-    # A user's network may call its last layer on tiles, or not at all.
-    if len(train := features(job.train)) != min(len(job.train), MOST_DESCRIBED_IMAGES):
+    splits = passes(job.train), passes(job.validation)
+    if not len(layers := telling_layers(learner.model, splits[0][0])):
         return {}
-    return describe(train, features(job.validation))
+    found = ([with_features(learner.model, layers, run)[1] for run in runs] for runs in splits)
+    return describe(*map(np.concatenate, found)) | {"layers": layers}
 
 
 def _restore(device: torch.device, job: Job) -> SavedModel:

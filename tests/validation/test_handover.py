@@ -190,6 +190,20 @@ def test_a_heat_map_peaks_on_the_mark_only_if_the_model_learned_it(
     assert np.mean(resets) < 0.5
 
 
+@pytest.mark.parametrize("method", ["full", "stock", "lora", "vpt-deep", "partial1"])
+def test_a_reloaded_model_measures_familiarity_as_its_training_did(
+    miniature_task, tiny_resnet, tmp_path, method
+):
+    table = write_table(tmp_path / "d", grid_rows(train=30))
+    settings = miniature_task | ({"backbone": tiny_resnet} if method in ("full", "stock") else {})
+    rows = medlib.load(table, store=settings["store"]).rows
+    model = medlib.load_model(medlib.fit(table, method, **settings, workers=0).save(tmp_path / "m"))
+    Image.fromarray(np.eye(28, dtype=np.uint8) * 255).save(tmp_path / "line.png")
+
+    assert model.predict(rows[rows.split == "validation"], details=True).unfamiliar.sum() <= 1
+    assert model.predict(tmp_path / "line.png", details=True).unfamiliar.item()
+
+
 def test_an_edited_card_is_not_replaced(model, tmp_path):
     (model.save(tmp_path) / "card.md").write_text("With consent.")
 
