@@ -53,7 +53,8 @@ class Scored:
         decided = logits
         if threshold := facts.get("threshold"):
             decided = threshold.applied(logits, facts["classes"], facts["targets"].ndim == 2)
-        facts["grades"] = facts.get("grades") or numbered_order(facts["classes"])
+        if not (facts.get("grades") or manifest.generated):  # digits are numbered, but no grades
+            facts["grades"] = numbered_order(facts["classes"])
         arrays = {"rows": listed, "pixels": manifest.pixels, "logits": logits, "decided": decided}
         return cls(title, **arrays | facts)
 

@@ -173,7 +173,7 @@ def test_adaptation_notebooks(run, miniature_task, tiny_vits, tmp_path, name, dr
     if name == "gmoe":
         parameters |= {"control_backbone": tiny_vits["wide"]}
     if name == "your_task":
-        parameters |= {"methods": ["linear", "vpt-deep"], "seeds": [1, 2]}
+        parameters |= {"methods": ["linear", "vpt-deep"], "seeds": [1, 2], "folds": 2}
     status, text, markup = run(name, **parameters)
 
     assert status == 0, text
@@ -184,6 +184,8 @@ def test_adaptation_notebooks(run, miniature_task, tiny_vits, tmp_path, name, dr
     if name == "your_task":
         chosen = pd.read_csv(tmp_path / "out/means.csv")
         chosen = chosen[[f"Validation chose {name}." in text for name in chosen.method]]
+        assert "Over 2 folds, the cross-validated" in text
+        assert len(pd.read_csv(tmp_path / "out/predictions.csv")) == len(rows)
         assert f"Its test balanced accuracy (%) is {100 * chosen.score.item():.1f}" in text
     assert {path.stem for path in tmp_path.glob("out/*.tex")} >= set(tables.split())
 
