@@ -147,13 +147,20 @@ def _decode_file(path: str, preprocessing: Preprocessing, box: Box | None) -> li
     if path.lower().endswith(ITK_SUFFIXES):
         os.stat(path)  # ITK would call a missing file damaged  # noqa: PTH116
         return _shrink_scan(read_itk(path, preprocessing.window), preprocessing, box)
-    if _holds_dicom(path):
+    # A box is in the file's own pixels, so its image is decoded in full.
+    least = 0 if box else max(SMALLEST_DRAFT, 2 * preprocessing.image_size)
+    try:
+        # A file that is named as a picture is opened once, which counts where files are small.
+        picture = None if is_dicom(path) and _holds_dicom(path) else _read_picture(path, least)
+    except Image.UnidentifiedImageError:
+        if not starts_as_dicom(path):
+            raise
+        picture = None
+    if not picture:
         from medlib.data.readers.dicom import read_file  # pydicom is slow to import
 
         return _shrink_scan(read_file(path, preprocessing.window), preprocessing, box)
-    # A box is in the file's own pixels, so its image is decoded in full.
-    least = 0 if box else max(SMALLEST_DRAFT, 2 * preprocessing.image_size)
-    scan, is_large_jpeg = _read_picture(path, least)
+    scan, is_large_jpeg = picture
     images = _shrink_scan(scan, preprocessing, box)
     if is_large_jpeg and not box:
         # A draft's pixels depend on the size wanted, and an image's split must not.

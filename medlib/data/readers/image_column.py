@@ -50,7 +50,13 @@ def located(names: pd.Series, table: Path) -> pd.Series:
     What is still not found stays as it is, for the decoder to name.
     """
     root = table.parent
-    is_missing = [not os.path.lexists(os.path.join(root, name)) for name in names]  # noqa: PTH118
+
+    def exists(name: str) -> bool:
+        return os.path.lexists(os.path.join(root, name))  # noqa: PTH118
+
+    # Once one whole name is found, the others are not looked for one by one.
+    is_rooted = exists(names.iloc[0])
+    is_missing = [not ((is_rooted and has_image_suffix(n)) or exists(n)) for n in names.tolist()]
     missing = names[is_missing]
     if missing.empty:
         return names

@@ -1,6 +1,7 @@
 """Grey values to bytes, and volumes to slices as radiologists view them."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ class Scan:
                 yield view, self._in_proportion(pixels)
 
     def _in_proportion(self, pixels: np.ndarray) -> np.ndarray:
-        is_square = np.isclose(*self.pixel_shape, rtol=0.01)
+        is_square = math.isclose(*self.pixel_shape, rel_tol=0.01)
         return pixels if is_square else _with_square_pixels(pixels, np.array(self.pixel_shape))
 
 
