@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from stat import S_ISDIR
 
@@ -22,6 +23,8 @@ from medlib.files import keep_if_sound, sealing
 from medlib.spec import DECODER_VERSION, Preprocessing, digest_of, settings
 from medlib.squares import THUMBNAILS, Squares, write_view
 from medlib.store import Store
+
+MOST_FILES_A_TASK = 16
 
 
 @dataclass(frozen=True)
@@ -171,10 +174,17 @@ def decode_files(
         except Unreadable as error:
             return error.with_traceback(None)
 
-    # The decoders release the interpreter lock, so threads use every core.
-    with ThreadPoolExecutor(joblib.cpu_count()) as threads:
-        for start in range(0, len(paths), 512):
-            yield from threads.map(attempt, range(len(paths))[start:][:512])
+    def attempts(indices: range) -> list[Decoded]:
+        return list(map(attempt, indices))
+
+    # The decoders release the interpreter lock, so threads use every core. Each takes several
+    # small files at a time, since handing over is done under that lock.
+    cores = joblib.cpu_count()
+    size = max(1, min(len(paths) // (16 * cores), MOST_FILES_A_TASK))
+    tasks = [range(len(paths))[at : at + size] for at in range(0, len(paths), size)]
+    with ThreadPoolExecutor(cores) as threads:
+        for start in range(0, len(tasks), step := 512 // size):
+            yield from chain.from_iterable(threads.map(attempts, tasks[start : start + step]))
 
 
 def refuse(problems: dict[str, str]) -> None:

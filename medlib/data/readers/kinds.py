@@ -57,5 +57,6 @@ def _has_known_suffix(path: str) -> bool:
 
 @cache
 def _picture_suffixes() -> tuple[str, ...]:
+    Image.preinit()  # or Pillow would try JPEG and PNG last on every file
     formats = Image.registered_extensions().items()
     return tuple(suffix for suffix, kind in formats if kind in PICTURE_FORMATS)
