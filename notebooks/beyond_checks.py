@@ -108,9 +108,10 @@ page.table("worth_of_leaks", checks.worth_of_leaks(results))
 # %% [markdown]
 # ## What it means
 #
-# In the book's run, every published score lies inside our interval, though a little above our mean.
-# Brain-Tumor's twins are worth several points, which is more than separates most methods. That is why
-# `leaks` is `drop` by default.
+# In the book's run, every published score is above our mean, by 1 to 6 points, and inside our
+# interval. Those intervals are wide, so this rules out a gross fault and not a small one.
+#
+# Brain-Tumor's twins are worth over 5 points. That is why `leaks` is `drop` by default.
 
 # %% [markdown]
 # ## Run it at the paper's scale

@@ -111,10 +111,12 @@ page.show(results.summary())
 # %% [markdown]
 # ## What it means
 #
-# In the book's run, pooling stays ahead once the cells are even, but by less. Do not credit that to
-# balance: BRISC was nearly even to begin with. The cap mostly makes the samples smaller, which leaves
-# the pooled model fewer extra steps over a specialist, and at the smallest sample none.
-# [A fair race](beyond_fair_specialists.ipynb) measures what those steps are worth.
+# In the book's run, evening the cells changes nothing: averaged over the samplings, pooling leads by
+# about 3 points both ways. That is a weak test of balance, since BRISC was nearly even to begin with.
+#
+# The lead comes from the small samples. With all the images, the two models cannot be told apart in
+# either distribution. [A fair race](beyond_fair_specialists.ipynb) asks how much of it is only the
+# pooled model's extra steps.
 
 # %% [markdown]
 # ## Verdicts

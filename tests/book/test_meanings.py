@@ -10,6 +10,7 @@ from medlib.grid import recovery
 from medlib.grid.plan import MATCHED, POOLED, SPECIALIZED, UNLABELLED
 from medlib.report.intervals import Draws
 from medlib.report.results import rows_where
+from medlib.tasks import checks
 from tests.helpers import ROOT
 
 FILLED = "beyond_unlabelled", *(f"beyond_unlabelled-{n}" for n in ("ham10000", "vqamed"))
@@ -38,6 +39,10 @@ def gain(recording, metric="domain_accuracy", leader=UNLABELLED, model=POOLED, *
 def verdict(statement):
     [claim] = (c for some in claims.CLAIMS.values() for c in some if statement in c.statement)
     return claim.judge(front.played(claim.recording).results)[1]
+
+
+def leading_number(text):
+    return float(text.split()[0].replace("−", "-"))
 
 
 def tumours(recording, model):
@@ -134,3 +139,28 @@ def test_the_stand_in_expert_is_no_better_a_backbone():
     assert says("medvtab_tables", "behind with every method, though with the linear head not")
     assert all(lead.mean < 0 for lead in leads.values())
     assert [method for method, lead in leads.items() if lead.high > 0] == ["linear"]
+
+
+def test_even_cells_leave_poolings_lead_as_it_was():
+    page, both = "medmnist_resampling", ("original", "uniform")
+    leads = [gain(page, "id_accuracy", POOLED, SPECIALIZED, level=0, series=s) for s in both]
+    whole = [found(page, "differences", "id_accuracy", 0, series=s, x=100) for s in both]
+
+    assert says(page, "pooling leads by about 3 points both ways")
+    assert [lead["mean"] for lead in leads] == pytest.approx([0.03, 0.03], abs=0.005)
+    assert says(page, "With all the images, the two models cannot be told apart")
+    assert all(lead.low < 0 < lead.high for lead in whole)
+
+
+def test_the_outside_checks():
+    page = "beyond_checks"
+    results = front.played(page).results
+    published = checks.beside_published(results).frame
+    gaps = published.cited.astype(float) - published["measured here"].map(leading_number)
+    twins = checks.worth_of_leaks(results).frame.set_index("dataset").difference
+
+    assert says(page, "above our mean, by 1 to 6 points, and inside our interval")
+    assert (round(gaps.min()), round(gaps.max())) == (1, 6)
+    assert set(published["inside our interval"]) == {"yes"}
+    assert says(page, "twins are worth over 5 points")
+    assert leading_number(twins["Brain-Tumor"]) > 5
