@@ -71,13 +71,14 @@ FROZEN_HEAD |= {"method_options": {DEPTHS: {"quarters": 2}}}
 HEAD_RECIPE = {"schedule": Cosine(), "weight_decay": 0.05, "class_weights": True}
 # The head standardises by running means, which take some dozens of steps to settle.
 FEWEST_EPOCH_IMAGES = 1024
+PAPER_GRID = {"seeds": PAPER_SEEDS, "ood_levels": [0, 25, 50, 75, 85, 95, 100], "cells": "all"}
+PAPER_GRID |= {"sampling_percents": [5, 10, 25, 35, 50, 75, 100]}
 GRID_PRESETS = Presets(
     every={"models": [POOLED, SPECIALIZED], "methods": [STOCK], "backbone": PAPER_RESNET},
     scaled={"ood_levels": [0, 85, 100]},
     quick={"seeds": PAPER_SEEDS[:1], "epochs": 10, "cell_count": 3, "percent_count": 2},
     laptop={"seeds": PAPER_SEEDS[:3]},
-    paper={"seeds": PAPER_SEEDS, "ood_levels": [0, 25, 50, 75, 85, 95, 100], "cells": "all"}
-    | {"sampling_percents": [5, 10, 25, 35, 50, 75, 100]},
+    paper=PAPER_GRID,
 )
 
 

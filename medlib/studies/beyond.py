@@ -8,7 +8,7 @@ from medlib.data.manifest import Manifest
 from medlib.data.splits import for_development, handle_leaks, settle_splits
 from medlib.experiment.parameters import PAPER_RESNET, Presets, Several, one_of
 from medlib.grid.plan import CORRECTED, MATCHED, MODELS, POOLED, REMEDIES, SPECIALIZED
-from medlib.grid.study import GRID_PRESETS, PAPER_SEEDS, SMALL_VIT, GridStudy
+from medlib.grid.study import GRID_PRESETS, PAPER_GRID, PAPER_SEEDS, SMALL_VIT, GridStudy
 from medlib.models.methods import STOCK
 from medlib.spec import Recipe
 from medlib.tasks.plan import Entry, Task
@@ -55,7 +55,7 @@ class BeyondFoundation(Chapter, GridStudy):
     presets = GRID_PRESETS.changed(
         every={"methods": ["linear"]},
         scaled=SMALL_VIT,
-        laptop=GRID_PRESETS.paper,
+        laptop=PAPER_GRID,
         paper={"backbone": PAPER_BACKBONE},
     )
 

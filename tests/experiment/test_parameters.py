@@ -1,6 +1,7 @@
 import pytest
 
 from medlib.errors import InputError
+from medlib.studies import STUDIES
 from tests.helpers import grid_rows, write_table
 
 
@@ -22,6 +23,14 @@ from tests.helpers import grid_rows, write_table
 )
 def test_values_mean_what_was_typed(make_study, name, given, meant):
     assert getattr(make_study(**{name: given}), name) == meant
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_preset_changes_the_scale_but_not_the_kind_of_model(name):
+    scales = vars(STUDIES[name].presets).values()
+
+    assert len({tuple(values["methods"]) for values in scales}) == 1
+    assert len({"resnet" in str(values["backbone"]) for values in scales}) == 1
 
 
 def test_a_preset_fills_in_only_what_is_unset(make_study):
