@@ -25,7 +25,7 @@ from book.cards import cards
 from book.references import references
 from medlib import downloads
 from medlib.book.replay import made
-from medlib.errors import MedlibError
+from medlib.errors import MedlibError, listing
 from medlib.report.style import image_tag
 from medlib.studies import STUDIES
 
@@ -130,12 +130,12 @@ def prepare(folder: Path, trained: dict[str, dict] = TRAINED) -> None:
     ):
         (source / f"runs/{name}.md").write_text(make(), encoding="utf-8")
     front.draw_pictures(source / "runs")
-    drawn = [name for name in downloads.NAMES if name not in trained]
-    with ThreadPoolExecutor(joblib.cpu_count()) as threads:
-        list(threads.map(lambda name: execute(name, {}, source), drawn))
-    for name, parameters in trained.items():
-        print(f"Training {name}", flush=True)
-        execute(name, parameters, source)
+    # They share the processor, so the paces that they time must not reach the reader's store.
+    pages = {name: {"store": str(folder / "store")} | given for name, given in trained.items()}
+    pages |= {name: {} for name in downloads.NAMES if name not in trained}
+    print(f"Training {listing(list(trained))}", flush=True)
+    with ThreadPoolExecutor(joblib.cpu_count() + 1) as threads:
+        list(threads.map(lambda name: execute(name, pages[name], source), pages))
 
 
 def require_current() -> None:
