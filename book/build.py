@@ -6,6 +6,7 @@ With `--offline`, npm fetches the scripts for maths and widgets, so that the pag
 
 import argparse
 import base64
+import os
 import shutil
 import subprocess
 import sys
@@ -56,7 +57,8 @@ def execute(name: str, parameters: dict, source: Path) -> None:
     command = [sys.executable, "-m", "papermill", download, page]
     if name in STUDIES:
         command += ["-y", yaml.safe_dump(parameters | {"out": str(source / "runs" / name)})]
-    done = subprocess.run(command, cwd=BOOK.parent, capture_output=True, text=True)
+    quiet = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # they would stay in the page
+    done = subprocess.run(command, cwd=BOOK.parent, env=quiet, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{name} failed:\n{done.stderr[-2000:]}")
     notebook = nbformat.read(page, 4)

@@ -40,7 +40,7 @@ images[rows.domain == "C", :, -1] = 1
 # %%
 figure, axes = panels("One image of each cell", 3, 3, height=0.9, width=3.6)
 for axis, ((label, domain), cell) in zip(axes.flat, rows.groupby(["label", "domain"]), strict=True):
-    picture(axis, images[cell.index[0], :, :, None])
+    picture(axis, 0.8 * images[cell.index[0], :, :, None])  # a white edge would vanish in the page
     axis.set_title(f"{label} in {domain}", size=8)
 Plot(figure, "Three digits, each as the three scanners show it.")
 

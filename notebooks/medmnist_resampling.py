@@ -111,7 +111,7 @@ page.show(results.summary())
 # %% [markdown]
 # ## What it means
 #
-# In the book's run, evening the cells changes nothing: averaged over the samplings, pooling leads by
+# In the book's run, even cells leave the gap as it was: averaged over the samplings, pooling leads by
 # about 3 points both ways. That is a weak test of balance, since BRISC was nearly even to begin with.
 #
 # The lead comes from the small samples. With all the images, the two models cannot be told apart in

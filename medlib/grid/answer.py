@@ -266,7 +266,7 @@ def _pooled_recall(results: GridResults, series: str, x: float, level: float) ->
     }
     side = next(phrase for phrase, holds in sides.items() if holds)
     return (
-        f"The pooled model recalls {with_interval(recall['mean'], recall.low, recall.high)}% of "
-        f"such a cell, {side} the {100 * chance:.0f}% of chance, and "
+        f"The pooled model recalls {with_interval(recall['mean'], recall.low, recall.high)} "
+        f"percent of such a cell, {side} the {100 * chance:.0f}% of chance, and "
         f"{100 * table['mean']['id_same_domain']:.1f}% of that domain's other classes."
     )

@@ -149,6 +149,6 @@ def held_out_recall(
     return Plot(
         figure,
         f"Recall (%) when {level:g}% of one cell's images are held out: of that cell on the left, "
-        "and of its domain's other classes on the right. A blank cell was not held out or has no "
-        "score.",
+        f"and of its domain's other classes on the right. Data: {name_of(amount, ', ')}. A blank "
+        "cell was not held out or has no score.",
     )

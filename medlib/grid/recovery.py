@@ -135,7 +135,7 @@ def worth_in_labels(results: GridResults, metric: str) -> str:
     if not (curve >= ours).any():
         return f"over {counts.max()}"
     if not (first := int((curve >= ours).argmax())):
-        return f"{counts.min()} or fewer" if counts.min() else "no"
+        return f"{counts.min()} or fewer" if counts.min() else "0"
     pair = slice(first - 1, first + 1)
     return f"about {np.expm1(np.interp(ours, curve[pair], np.log1p(counts.iloc[pair]))):.0f}"
 

@@ -67,7 +67,7 @@ def gains(results: GridResults) -> Table | None:
 
 def by_class(results: GridResults) -> Table:
     """With the most data of the first series, at the highest level, as `held_out_recall` is."""
-    amount, level = list(amounts_of(results).values())[-1], results.scores.ood_level.max()
+    (name, amount), level = list(amounts_of(results).items())[-1], results.scores.ood_level.max()
     scores = rows_where(results.scores, **amount, ood_level=level)
     by_seed = scores.groupby(["held_label", "model", "seed"], sort=False).ood_accuracy.mean()
     found = by_seed.groupby(level=[0, 1], sort=False).agg(["mean", "std"]).dropna(subset="mean")
@@ -75,8 +75,8 @@ def by_class(results: GridResults) -> Table:
     table = texts.unstack(sort=False).rename_axis(index="class", columns=None).reset_index()
     return Table(
         table,
-        f"Held-out recall (%) of each class at level {level:g}, where chance is "
-        f"{100 / results.class_count:.0f}{seed_notes(results.seeds)[0]}",
+        f"Held-out recall (%) of each class at level {level:g} with the most data ({name}), where "
+        f"chance is {100 / results.class_count:.0f}{seed_notes(results.seeds)[0]}",
     )
 
 

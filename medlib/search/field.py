@@ -65,7 +65,8 @@ class OpenField:
         absent += [] if heads else ["heads on frozen features"]
         notes = [f"The budget is too small to try {listing(absent, 30, '; ')}."] if absent else []
         survivors = tuple(heat.survivors for heat in SEARCH_HEATS)
-        return Race(candidates + heads, survivors, self.study.store, self._probe(heads), notes)
+        probe, pool = self._probe(heads), len(self._rows.train)
+        return Race(candidates + heads, survivors, self.study.store, probe, notes, pool)
 
     @cached_property
     def lanes(self) -> dict[str, list[Entry]]:

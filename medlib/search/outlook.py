@@ -24,7 +24,8 @@ def outlook(race: Race) -> list[str]:
 
 def _of_time(race: Race, leader: Candidate) -> str:
     final, task = leader.entry.first, leader.entry.task
-    pool, reached = len(task.manifest.split_rows["train"]), len(final.selection.train)
+    reached = len(final.selection.train)
+    pool = race.pool or reached
     passes = final.image_passes / pool
     drawn = f"{leader.name} drew {final.image_passes:,} images from {reached:,} training images"
     if reached < pool:

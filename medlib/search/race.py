@@ -47,7 +47,7 @@ class Race:
     """So many `survivors` go on from each heat, and from the last so many of each lane.
 
     Favourites are listed first. `probe` is the first frozen head on a quarter of its images.
-    `notes` say who could not enter.
+    `notes` say who could not enter, and `pool` is how many training images a budget may draw on.
     """
 
     candidates: Sequence[Candidate]
@@ -55,6 +55,7 @@ class Race:
     store: Store
     probe: Run | None = None
     notes: Sequence[str] = ()
+    pool: int = 0
     _losses: dict[str, float] = field(default_factory=dict)
 
     def fields(self) -> list[list[Candidate]]:

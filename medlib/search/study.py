@@ -122,7 +122,7 @@ class SearchStudy(TaskStudy):
         course = self.races[task]
         names = listing([one.name for one in course.candidates], 60, "; ")
         rows = course.candidates[0].entry.first.selection
-        pool = len(task.manifest.split_rows["train"]) if self.budget else len(rows.train)
+        pool = course.pool or len(rows.train)
         budget = f", within a budget of {self.budget:,g} TFLOP" if self.budget else ""
         return [
             f"{plural(len(course.candidates), 'candidate')}{budget}: {names}.",

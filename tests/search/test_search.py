@@ -255,3 +255,12 @@ def test_killed_and_restarted_a_search_ends_with_the_same_model(settings, tmp_pa
     )
     assert whole and whole == resumed
     assert not pd.read_csv(tmp_path / "killed/out/runs.csv").trained.all()
+
+
+def test_a_cap_on_the_training_images_is_what_the_plan_and_the_outlook_count(uneven):
+    study = YourTask(**uneven, max_train_images=40)
+    results = invented(study, lambda run, split: 1)
+
+    assert "They draw on 40 training images" in " ".join(study.plan_notes())
+    assert "from 40 training images" in results.outlook[0]
+    assert "unused" not in results.outlook[0]
