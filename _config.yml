@@ -18,7 +18,7 @@ sphinx:
       - sphinx_book_theme
     html_static_path: [assets]
     html_css_files: [book.css]
-    html_js_files: [enlarge.js]
+    html_js_files: [phone.js]
     nb_ipywidgets_js:
       hub-shim.js: {}
       https://cdn.jsdelivr.net/npm/@jupyter-widgets/html-manager@1.0.15/dist/embed.js: {}

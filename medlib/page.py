@@ -108,7 +108,9 @@ class Page:
             cache = PixelCache(self.study.store, self.study.preprocessing)
             self.figure(name, figures.examples(polymnist.built_in(cache)))
         else:
-            self.show("The book holds no image of this dataset. Run the notebook to see some.")
+            self.show(
+                "The book holds no image of this dataset. With data set, the notebook shows some."
+            )
 
     def plan(self) -> None:
         self.show(self.study.about_plan())

@@ -126,16 +126,27 @@ page.show(explorers.grid(results))
 
 # %%
 page.beside("beyond_foundation-adapters", remedies.trade_off, remedies.gains)
+
+# %% [markdown]
+# ## Organs across modalities
+#
+# A small ResNet [barely learns VQA-Med](imageclef.ipynb). Here is the same grid on frozen features.
+
+# %%
 page.beside("beyond_foundation-vqamed", curves.auc_by_level, remedies.gains, remedies.by_class)
 
 # %% [markdown]
 # ## What it means
 #
 # In the book's run on brain MRI, good frozen features leave pooling nothing to add in distribution:
-# averaged over the samplings, the two linear heads tie. Pooling pays only once a cell has lost most
+# averaged over the samplings, the two linear heads tie. Pooling clearly pays once a cell has lost 85%
 # of its images. With the cell gone, the pooled head's mean is above chance only because of *no
-# tumour*, whose images were acquired differently. The tumours together are at about chance: frozen
-# features carry the shortcut too.
+# tumour*, whose images were acquired differently. The tumours together are below chance: frozen
+# features carry the shortcut too. [The study of unlabelled images](beyond_unlabelled.ipynb) starts
+# from a higher recall, with another head, which reads more of the ViT's features.
+#
+# On VQA-Med the pooled head recalls a missing organ about as often as chance would. Many of its test
+# cells have only a few images, so the intervals are too wide to rank the two heads in distribution.
 #
 # In the much smaller run, on three tumour cells and one seed, neither an adapter nor GMoE recovers
 # more of a missing cell than a linear head.

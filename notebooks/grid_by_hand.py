@@ -100,7 +100,7 @@ trials = [
     for scores in [recalls(training_rows(*cell, level), model)]
 ]
 means = pd.DataFrame(trials).groupby(["level", "model"]).mean().unstack()
-(100 * means).round()
+(100 * means).round().T
 
 # %% [markdown]
 # The pooled model keeps more of the thinned cell, since it has met that digit in other domains.

@@ -149,6 +149,11 @@ page.figure("figure_b2", curves.auc_by_level(results, by_view=True))
 page.figure("figure_b3", curves.differences(results, by_view=True))
 page.figure("figure_b4", curves.accuracy_by_amount(results, by_view=True))
 
+# %% [markdown]
+# ## A second grid
+#
+# In HAM10000 the classes are skin lesions, and the domains the four sources of the photographs.
+
 # %%
 page.beside("medmnist_views-ham10000", curves.auc_by_level, remedies.gains, remedies.by_class)
 

@@ -134,9 +134,12 @@ page.trainings(results)
 # %%
 page.figure("scores_by_method", figures.scores(results))
 page.show(explorers.methods(results))
-page.show(results.summary())
+
+# %% [markdown]
+# Each model's cost, its lead over the linear head, and its recall of each class:
 
 # %% tags=["hide-output"]
+page.show(results.summary())
 page.table("leads", tables.leads(results, within=["task", "backbone"], over="linear"))
 page.table("recall_by_class", tables.recalls(results))
 

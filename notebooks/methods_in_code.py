@@ -27,7 +27,7 @@ METHODS = "medlib.models.methods"
 # **`linear`** trains nothing else, and **`mlp3`** two hidden layers $H$. The frozen part is the
 # `prefix`, which is computed once and cached.
 #
-# $$z = W f + b \qquad\qquad z = W H_2(H_1(f)) + b$$
+# $$\begin{aligned} z &= W f + b \\ z &= W H_2(H_1(f)) + b \end{aligned}$$
 
 # %%
 source(f"{METHODS}.heads", "Linear.prefix", "Linear.from_prefix", "MLP3")
@@ -64,7 +64,8 @@ source(f"{METHODS}.lora", "LoRA")
 #
 # **`adapter`** follows each block with a narrow layer that starts as nothing.
 #
-# $$h = B_l(x_{l-1}), \qquad x_l = h + U_l\,\operatorname{GELU}(D_l h)$$
+# $$\begin{aligned} h &= B_l(x_{l-1}) \\
+# x_l &= h + U_l\,\operatorname{GELU}(D_l h) \end{aligned}$$
 
 # %%
 source(f"{METHODS}.adapters", "bottlenecks", "adapted_features")
@@ -73,7 +74,8 @@ source(f"{METHODS}.adapters", "bottlenecks", "adapted_features")
 # **`moe`**, a mixture of experts, has adapters in a general and a medical ViT, and adds their features.
 # **`gmoe`** gates them instead. [A later page](gmoe_by_hand.ipynb) builds it by hand.
 #
-# $$\alpha \odot f_\text{general} + (1 - \alpha) \odot f_\text{medical}, \qquad \alpha = \sigma(g)$$
+# $$\begin{gathered} \alpha = \sigma(g) \\
+# \alpha \odot f_\text{general} + (1 - \alpha) \odot f_\text{medical} \end{gathered}$$
 
 # %%
 source(f"{METHODS}.experts", "MoE.features", "Sum", "Gate.forward")

@@ -1,7 +1,6 @@
 """What the results of every study have."""
 
 import html
-import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -62,9 +61,6 @@ class Table:
 
     def _repr_html_(self) -> str:
         markup = INTERVAL.sub(r"(\1&nbsp;to&nbsp;\2)", self.frame.to_html(border=0, **AS_TEXT))
-        # On a phone a row becomes a card, in which each cell has to name its column.
-        names = itertools.cycle(html.escape(str(name)) for name in self.frame.columns)
-        markup = re.sub("<td>", lambda _: f'<td data-column="{next(names)}">', markup)
         table = f'<div class="scrolls">{markup.replace(" ± ", "&nbsp;±&nbsp;")}</div>'
         return _as_html(f'<p class="caption">{html.escape(self.caption)}</p>{table}')
 

@@ -102,8 +102,8 @@ def test_what_the_guard_adds():
 
 
 def test_a_mean_above_chance_is_owed_to_the_class_with_no_tumour():
-    assert says("beyond_foundation", "The tumours together are at about chance")
-    assert tumours("beyond_foundation", POOLED) == pytest.approx(0.25, abs=0.05)
+    assert says("beyond_foundation", "The tumours together are below chance")
+    assert tumours("beyond_foundation", POOLED) < 0.2 < 0.25 < recall("beyond_foundation", POOLED)
     assert says("beyond_shortcut", "the tumours together only reach about chance")
     assert tumours("beyond_shortcut", "multi-domain-corrected") == pytest.approx(0.25, abs=0.05)
 
@@ -164,3 +164,18 @@ def test_the_outside_checks():
     assert set(published["inside our interval"]) == {"yes"}
     assert says(page, "twins are worth over 5 points")
     assert leading_number(twins["Brain-Tumor"]) > 5
+
+
+def test_pooling_on_frozen_features():
+    page, organs = "beyond_foundation", "beyond_foundation-vqamed"
+    inside = [gain(name, "id_accuracy", POOLED, SPECIALIZED, level=0) for name in (page, organs)]
+
+    assert says(page, "the two linear heads tie. Pooling clearly pays once a cell has lost 85%")
+    assert -0.02 < inside[0].low < 0 < inside[0].high < 0.02
+    assert gain(page, "ood_accuracy", POOLED, SPECIALIZED, level=85).low > 0.01
+    assert says(page, "starts from a higher recall")
+    assert recall("beyond_unlabelled", POOLED) > recall(page, POOLED)
+    assert says(page, "recalls a missing organ about as often as chance would")
+    assert recall(organs, POOLED) == pytest.approx(0.1, abs=0.02)
+    assert says(page, "too wide to rank the two heads in distribution")
+    assert inside[1].low < -0.05 < 0.05 < inside[1].high

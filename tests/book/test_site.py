@@ -16,6 +16,14 @@ from medlib.downloads import NAMES
 from tests.helpers import LABELS, write_table
 
 pytestmark = pytest.mark.xdist_group("site")
+# The tables and formulas that a reader would have to scroll sideways, once the page has settled.
+CUT_OFF = """async () => {
+    await window.MathJax?.startup?.promise;
+    await new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)));
+    return [...document.querySelectorAll("article :is(table, div.math svg)")]
+        .filter(one => one.getBoundingClientRect().right > innerWidth)
+        .map(one => (one.closest("div.math")?.previousElementSibling ?? one).innerText);
+}"""
 
 
 @pytest.mark.parametrize("state", ["crashed", "never ran"])
@@ -79,6 +87,8 @@ def test_the_book_is_whole_and_fits_a_phone(visit):
             problems.append(f"{path.name} has a figure with no alt text")
         if page.evaluate("document.documentElement.scrollWidth") > 375:
             problems.append(f"{path.name} is wider than a phone")
+        page.eval_on_selector_all("article details", "all => all.forEach(one => one.open = true)")
+        problems += [f"{path.name} cuts off {text!r}" for text in page.evaluate(CUT_OFF)]
         if path.stem in NAMES and not page.locator(".cell_input:visible").count():
             problems.append(f"{path.name} shows no code")
         if str(site.parent) in path.read_text(encoding="utf-8") and "your" not in path.name:
