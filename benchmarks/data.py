@@ -18,7 +18,7 @@ from benchmarks.measure import BIN, command, report
 from medlib.data.pixels import PixelCache
 from medlib.data.readers import polymnist
 from medlib.data.readers.folders import read_class_folders
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from medlib.store import Store
 
 LARGE_JPEGS, LARGE_SIZE, PER_FOLDER = 300, (3000, 2000), 1000

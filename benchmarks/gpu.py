@@ -24,7 +24,8 @@ from benchmarks import invented, plain_loop
 from medlib.models.backbones import find_backbone
 from medlib.models.methods import METHODS
 from medlib.models.vit_files import find_vit
-from medlib.spec import Augmentation, Cosine, Job, ModelSpec, Preprocessing, Recipe, Run
+from medlib.recipe import Augmentation, Cosine, Preprocessing, Recipe
+from medlib.spec import Job, ModelSpec, Run
 from medlib.store import Store
 from medlib.sweep.local import SMALL_RUNS_PER_GPU, run_missing
 from medlib.train import cards, loop, processor

@@ -9,7 +9,8 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from medlib.spec import Examples, Selection, digest_of
+from medlib.digests import digest_of
+from medlib.examples import Examples, Selection
 from medlib.squares import write_view
 
 

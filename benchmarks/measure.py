@@ -13,7 +13,7 @@ from PIL import Image
 from medlib.data.pixels import PixelCache
 from medlib.data.readers import polymnist
 from medlib.data.selection import Shuffle
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from medlib.squares import Squares
 from medlib.store import Store
 

@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.plain_methods import plain_logits
 from medlib import metrics
+from medlib.examples import Examples
 from medlib.models.networks import build
-from medlib.spec import Examples, Job
+from medlib.spec import Job
 from medlib.squares import Squares
 from medlib.train.batches import augment, shift
 

@@ -12,7 +12,7 @@ from PIL import Image
 from benchmarks.measure import report
 from benchmarks.search import page
 from medlib.data.readers.decode import decode
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from medlib.studies import YourTask
 
 SLICES, ROWS, CLASSES = 500, 10_000, 1000

@@ -15,10 +15,11 @@ from medlib.data.readers.kinds import TABLE_SUFFIXES, is_dicom, is_image
 from medlib.data.readers.parallel import Decoded, decode_files
 from medlib.data.readers.table import listed_images
 from medlib.errors import InputError, notify
+from medlib.examples import first_slices
 from medlib.imports import uncollected
 from medlib.models.model_folder import domain_header_of, opening, preprocessing_of
+from medlib.recipe import Preprocessing
 from medlib.report.tables import prediction_table
-from medlib.spec import Preprocessing, first_slices
 
 if TYPE_CHECKING:
     from medlib.models.saved import SavedModel

@@ -34,6 +34,11 @@ class Record:
     def validation_score(self) -> float | None:
         return self.history[self.kept_epoch - 1]["validation_score"]
 
+    @property
+    def filled_cells(self) -> list[dict]:
+        """The class × domain cells that the model calls without a label of them."""
+        return [cell for cell in self.diagnostics.get("cells", ()) if cell["step"] != "unfilled"]
+
 
 def best_on_validation(candidates: Candidates, records: dict[str, Record]) -> Run | None:
     """Among those that finished; in a tie, the first, which has the lowest learning rate."""

@@ -11,7 +11,7 @@ from hypothesis import settings
 from benchmarks.invented import write_backbone
 from medlib.data.pixels import PixelCache
 from medlib.models.vit_files import find_vit
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from medlib.store import Store
 from medlib.studies import YourTask
 from tests.helpers import ROOT, AnyGrid, write_table

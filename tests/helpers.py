@@ -17,7 +17,7 @@ from medlib.data.pixels import Pixels
 from medlib.data.shards import INDEX
 from medlib.grid.study import GridStudy
 from medlib.handover import Handover
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from medlib.store import Record
 from medlib.train import loop, restoring
 from medlib.train.turns import finish

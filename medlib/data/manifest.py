@@ -16,7 +16,8 @@ from medlib.data.pixels import PixelCache, Pixels
 from medlib.data.readers.volumes import DEFAULT_SLICES, evenly
 from medlib.data.shards import INDEX, VIEW_NAMES
 from medlib.errors import InputError, plural, suggest
-from medlib.spec import Preprocessing, first_slices
+from medlib.examples import first_slices
+from medlib.recipe import Preprocessing
 
 SPLITS = ("train", "validation", "test")
 # Several labels are joined by one sign, and an uncertain one starts with the other.

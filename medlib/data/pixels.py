@@ -16,9 +16,11 @@ from medlib.data.readers.decode import Box, Contents, files_under, shrink
 from medlib.data.readers.parallel import decode_files
 from medlib.data.readers.volumes import voxel_files
 from medlib.data.shards import INDEX, Shard
+from medlib.digests import digest_of, settings
 from medlib.errors import InputError, listing, plural
 from medlib.files import keep_if_sound, sealing
-from medlib.spec import DECODER_VERSION, Preprocessing, digest_of, settings
+from medlib.recipe import Preprocessing
+from medlib.spec import DECODER_VERSION
 from medlib.squares import THUMBNAILS, Squares, write_view
 from medlib.store import Store
 

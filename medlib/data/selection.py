@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from medlib.data.manifest import Manifest, scramble
-from medlib.spec import Examples
+from medlib.examples import Examples
 
 
 class Shuffle:

@@ -26,7 +26,7 @@ from medlib.metrics import METRICS
 from medlib.models.families import Timm, is_other_timm
 from medlib.models.methods import BUILT, DEPTHS, METHODS, OWN, STOCK
 from medlib.own_code import OwnCode
-from medlib.spec import Recipe
+from medlib.recipe import Recipe
 from medlib.store import Store
 
 PAPER_RESNET = "resnet18.tv_in1k"

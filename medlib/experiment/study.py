@@ -14,6 +14,7 @@ import pandas as pd
 from medlib.data.audit import Audit
 from medlib.data.manifest import Facts, Manifest
 from medlib.data.splits import TEST_FRACTION, VALIDATION_FRACTION, settle_splits, split_table
+from medlib.digests import digest_of, settings
 from medlib.errors import InputError
 from medlib.experiment import writing
 from medlib.experiment.parameters import Parameters
@@ -22,9 +23,10 @@ from medlib.models.families import Families, Own, Timm, Vits
 from medlib.models.methods import BUILT, OWN, Option
 from medlib.out import Out
 from medlib.own_code import OwnCode
+from medlib.recipe import Preprocessing, Recipe
 from medlib.report import tables
 from medlib.report.results import Notes, Results, about_datasets
-from medlib.spec import ModelSpec, Preprocessing, Recipe, Run, digest_of, settings, versions
+from medlib.spec import ModelSpec, Run, versions
 from medlib.store import Record
 from medlib.sweep.devices import why_no_gpu, worker_devices
 from medlib.sweep.estimate import Cost, estimate_seconds

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from medlib.errors import plural
-from medlib.grid.filled import Filled, is_filled
+from medlib.grid.filled import Filled
 from medlib.grid.plan import ADDITIVE, POOLED, SPECIALIZED, UNLABELLED, Amount, Plan
 from medlib.grid.results import GridResults
 from medlib.grid.saved_score import saved_score
@@ -110,7 +110,7 @@ def recommend(plan: Plan, store: Store, records: dict[str, Record]) -> Recommend
     # Validation has no image of an empty cell, so it could only count against filling one.
     filler = next((name for name in (UNLABELLED, ADDITIVE) if name in chosen), None)
     filling = best_seed(filler)[0] if filler else None
-    if filler and filling and is_filled(records[filling.key]):
+    if filler and filling and records[filling.key].filled_cells:
         winner, reason = filler, "it fills cells that have no label"
     seed_runs = best_seed(winner)
     scores = saved_score(manifest, store, seed_runs)

@@ -19,10 +19,6 @@ HOW = {
 LABEL_FIRST = ["path", "domain", "likely_label", "rank"]
 
 
-def is_filled(record: Record) -> bool:
-    return any(cell["step"] in HOW for cell in record.diagnostics.get("cells", ()))
-
-
 @dataclass(frozen=True)
 class Filled:
     manifest: Manifest

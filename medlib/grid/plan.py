@@ -10,20 +10,11 @@ import numpy as np
 
 from medlib.data.manifest import Manifest
 from medlib.data.selection import Quota, Shuffle, percent_of
+from medlib.examples import Selection
 from medlib.grid.unlabelled import Supply
 from medlib.models.methods import FILLED
-from medlib.spec import (
-    SMALLEST_BATCH,
-    Augmentation,
-    Candidates,
-    Correction,
-    Filling,
-    ModelSpec,
-    Recipe,
-    Run,
-    Selection,
-    SelfTraining,
-)
+from medlib.recipe import SMALLEST_BATCH, Augmentation, Correction, Filling, Recipe, SelfTraining
+from medlib.spec import Candidates, ModelSpec, Run
 
 POOLED, SPECIALIZED, UPSAMPLED = "multi-domain", "specialized", "specialized-upsampled"
 MATCHED, CORRECTED = "specialized-matched", "multi-domain-corrected"

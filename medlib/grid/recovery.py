@@ -12,6 +12,7 @@ from medlib.grid.results import GridResults
 from medlib.grid.scores import ALL_CELLS
 from medlib.report.results import Table, rows_where, seed_notes, with_interval
 from medlib.report.style import CHANCE, GUIDE, Plot, panels, short, styled
+from medlib.report.tables import wide
 from medlib.store import Record, best_on_validation
 
 CEILING = "the cell labelled"
@@ -41,7 +42,9 @@ def guard_table(plan: Plan, records: dict[str, Record]) -> pd.DataFrame:
 def models(results: GridResults) -> Table:
     """Every model that has no label of the cell, with all of the class among the unlabelled."""
     scores = _scores(results, view=ALL_CELLS, metric=list(TRADED))
-    table = _wide(scores[~scores.model.isin(LABELLED)], "model", "metric").rename(columns=TRADED)
+    table = _estimates(scores[~scores.model.isin(LABELLED)], ["model"], "metric").rename(
+        columns=TRADED
+    )
     gains = _at_end(results, results.differences, model=POOLED, view=ALL_CELLS, metric=DOMAIN)
     table["Its gain over pooled"] = table.model.map(_texts(gains.set_index("leader"))).fillna("")
     return Table(table, f"Recall (%), as a mean over held-out cells. {_source(results)}")
@@ -49,7 +52,7 @@ def models(results: GridResults) -> Table:
 
 def by_class(results: GridResults) -> Table:
     scores = _scores(results, metric=RECALL, model=[POOLED, ADDITIVE, UNLABELLED, CEILING])
-    table = _wide(scores[scores.view != ALL_CELLS], "view", "model")
+    table = _estimates(scores[scores.view != ALL_CELLS], ["view"], "model")
     caption = f"Held-out recall (%) of each class. {_source(results)}"
     return Table(table.rename(columns={"view": "class"}), caption)
 
@@ -77,7 +80,7 @@ def against_rivals(results: GridResults) -> Table | None:
     leads = _at_end(results, results.differences, leader=UNLABELLED, view=ALL_CELLS)
     if leads.empty:
         return None
-    table = _wide(rows_where(leads, metric=[RECALL, DOMAIN]), "model", "metric")
+    table = _estimates(rows_where(leads, metric=[RECALL, DOMAIN]), ["model"], "metric")
     caption = f"The lead of {UNLABELLED} in points, paired. {_source(results)}"
     return Table(table.rename(columns=TRADED | {"model": "over"}), caption)
 
@@ -89,7 +92,7 @@ def when_scarce(results: RecoveryResults) -> Table | None:
     leads = rows_where(leads, leader=[UNLABELLED, *RIVALS], metric=[DOMAIN, "id_same_domain"])
     if leads.empty:
         return None
-    table = _wide(leads, ["leader", "series"], "metric").rename(columns=TRADED)
+    table = _estimates(leads, ["leader", "series"], "metric").rename(columns=TRADED)
     steps = rows_where(results.guard, model=UNLABELLED, x=results.accuracy.x.max())
     found = (steps.step == "moved").groupby(steps.series).agg(lambda s: f"{s.sum()} of {len(s)}")
     table["Cluster found"] = table.series.map(found).where(table.leader == UNLABELLED).fillna("")
@@ -163,10 +166,9 @@ def _texts(table: pd.DataFrame) -> pd.Series:
     return pd.Series(texts, table.index, str)
 
 
-def _wide(table: pd.DataFrame, index: str | list[str], columns: str) -> pd.DataFrame:
+def _estimates(table: pd.DataFrame, rows: list[str], columns: str) -> pd.DataFrame:
     table = table.reset_index(drop=True)
-    wide = table.assign(text=_texts(table)).pivot_table("text", index, columns, "first", sort=False)
-    return wide.rename_axis(columns=None).reset_index()
+    return wide(table.assign(text=_texts(table)), rows, columns)
 
 
 def _source(results: GridResults) -> str:

@@ -14,9 +14,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from medlib.data.selection import percent_of
+from medlib.examples import Rows
 from medlib.grid.plan import Amount, Design, Plan
 from medlib.report.intervals import RESAMPLES, Draws, Strata, image_weights
-from medlib.spec import Rows
 from medlib.store import Record, Store, best_on_validation
 
 # The last is the balanced accuracy of the held cell's whole domain. It follows from the others, and

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from medlib.data.readers import polymnist
 from medlib.data.readers.sources import Source, open_dataset
 from medlib.data.readers.table import Columns
 from medlib.data.selection import percent_of, rows_in_any
+from medlib.digests import settings
 from medlib.errors import InputError, RunError, listing, plural, suggest
 from medlib.experiment.parameters import (
     PAPER_RESNET,
@@ -33,6 +34,7 @@ from medlib.experiment.parameters import (
 )
 from medlib.experiment.study import Study
 from medlib.grid.answer import finalists
+from medlib.grid.notes import notes_on
 from medlib.grid.plan import (
     CONTENDERS,
     FILLERS,
@@ -53,7 +55,8 @@ from medlib.grid.unlabelled import Supply
 from medlib.handover import Handover
 from medlib.models.methods import BUILT, DEPTHS, OWN, STOCK
 from medlib.out import save_model_in
-from medlib.spec import CACHED_COPIES, Augmentation, Cosine, Preprocessing, Recipe, Run, settings
+from medlib.recipe import CACHED_COPIES, Augmentation, Cosine, Preprocessing, Recipe
+from medlib.spec import Run
 from medlib.store import Record, best_on_validation
 from medlib.sweep.finished import Finished
 from medlib.validation.card import Card
@@ -261,48 +264,7 @@ class GridStudy(Study):
         )
 
     def plan_notes(self) -> list[str]:
-        plan, manifest = self.plan, self.manifest
-        design = plan.design
-
-        def names(cells: Any) -> str:
-            return listing([" / ".join(manifest.cell_names(cell)) for cell in cells], 12, "; ")
-
-        notes = [
-            f"Models: {listing(list(design.models), 20)}.",
-            f"Amounts of data: {listing([str(amount) for amount in design.amounts], 7, '; ')}.",
-            f"OOD levels: {listing([str(level) for level in design.ood_levels])}.",
-        ]
-        if len(design.held_cells) < np.prod(manifest.shape):
-            notes.append(f"Held out in turn: {names(design.held_cells)}.")
-            if self.cells is None:
-                notes[-1] += " The preset picks well-filled cells; set cells to 'all' for all."
-        if len(untested := np.flatnonzero(manifest.counts["test"] == 0)):
-            notes.append(
-                f"Not scored, for want of a test image: {plural(len(untested), 'cell')} "
-                f"({names(untested)})."
-            )
-        for amount in design.amounts:
-            emptied = np.flatnonzero((amount.train == 0) & (manifest.counts["train"] > 0))
-            if len(emptied) and "distribution" not in amount.columns:
-                notes.append(
-                    f"Sampling {amount} leaves no training image, even at level 0, in "
-                    f"{plural(len(emptied), 'cell')} ({names(emptied)})."
-                )
-        if small := sorted(
-            f"{model} on {' + '.join(manifest.domains[d] for d in domains)} at {amount}"
-            for model, amount, domains in plan.too_small
-        ):
-            notes.append(
-                f"Too few images to train at some or all levels, in {plural(len(small), 'case')}: "
-                f"{listing(small, 4, '; ')}. Models are compared on the cells that all can score."
-            )
-        if short := sorted({str(amount) for amount, _ in plan.ran_out}):
-            notes.append(
-                f"Upsampled specialists get fewer images than the pooled model at "
-                f"{listing(short, 8, '; ')}, where these cells run out: "
-                f"{names(sorted({cell for _, cell in plan.ran_out}))}."
-            )
-        return notes + self.families.vits.notes()
+        return notes_on(self.plan, picks_cells=self.cells is None) + self.families.vits.notes()
 
     def used(self, manifest: Manifest) -> np.ndarray:
         selections = (run.selection for run in self.runs.values())

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+from medlib.digests import digest_of
 from medlib.errors import InputError
-from medlib.spec import Backbone, digest_of
+from medlib.spec import Backbone
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 OPEN_CLIP_CONFIG, PROCESSOR_CONFIG = "open_clip_config.json", "preprocessor_config.json"

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 
 # Larger batches predict no faster and only take memory.
 PREDICTION_PIXELS = {"cpu": 256 * 32 * 32, "cuda": 2048 * 32 * 32}

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 
 from medlib.errors import InputError, listing
 from medlib.models.backbones import CONFIG, read_config
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 
 FORMAT_VERSION = 2
 

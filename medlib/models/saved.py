@@ -29,7 +29,8 @@ from medlib.models.networks import Networks, build
 from medlib.models.own import OwnNetwork
 from medlib.models.stock import fastest_form
 from medlib.own_code import OwnCode
-from medlib.spec import Backbone, Blend, ModelSpec, Preprocessing
+from medlib.recipe import Preprocessing
+from medlib.spec import Backbone, Blend, ModelSpec
 
 OWN_WEIGHTS, SECOND = "method.safetensors", "second"
 NEEDS_ITS_NETWORK = "it has your own network: call medlib.load_model(folder, network=function)"

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from medlib.digests import digest_of
 from medlib.errors import InputError, RunError, listing
 from medlib.files import keep_if_sound
 from medlib.models import backbones
@@ -21,7 +22,7 @@ from medlib.models.backbones import (
     read_config,
 )
 from medlib.models.methods import BUILT, STOCK
-from medlib.spec import Backbone, digest_of
+from medlib.spec import Backbone
 from medlib.store import Store
 from medlib.workers import Worker
 

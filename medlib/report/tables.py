@@ -94,3 +94,10 @@ def prediction_table(
     table = rows.reset_index(drop=True).assign(label=labels)
     headers = [f"{name} (class)" if name in table else name for name in classes]
     return table.join(pd.DataFrame(metrics.probabilities(logits, multi_label), columns=headers))
+
+
+def wide(table: pd.DataFrame, rows: list[str], columns: str) -> pd.DataFrame:
+    """Its `text`, spread over `columns`. Rows and columns stay in order of first appearance."""
+    spread = table.pivot_table("text", rows, columns, aggfunc="first", sort=False)
+    spread = spread.reindex(table.set_index(rows).index.unique())[table[columns].unique()]
+    return spread.rename_axis(columns=None).reset_index(allow_duplicates=True)

@@ -8,13 +8,15 @@ import numpy as np
 
 from medlib.data.selection import Listed
 from medlib.errors import listing
+from medlib.examples import Selection
 from medlib.experiment.study import Variant
 from medlib.models.families import is_other_timm
 from medlib.models.methods import BUILT, DEPTHS
 from medlib.models.price import Price
+from medlib.recipe import CACHED_COPIES
 from medlib.search.heats import NO_ROWS, SHORTEST_HEAT_STEPS, Heat, as_heat, by_rate, lasting
 from medlib.search.race import Candidate, Race
-from medlib.spec import CACHED_COPIES, Run, Selection
+from medlib.spec import Run
 from medlib.tasks.plan import Entry, Task, thinned
 
 if TYPE_CHECKING:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from medlib.data.selection import Listed
+from medlib.examples import Rows
 from medlib.models.methods import BUILT
+from medlib.recipe import SMALLEST_BATCH
 from medlib.search.race import Candidate, Race
-from medlib.spec import SMALLEST_BATCH, Rows, Run
+from medlib.spec import Run
 from medlib.tasks.plan import Entry, Task, thinned
 from medlib.tasks.study import TaskStudy
 

@@ -13,12 +13,13 @@ from medlib.data.manifest import Manifest
 from medlib.errors import InputError, listing, plural
 from medlib.experiment.parameters import Name, Number, Values
 from medlib.models.methods import METHODS
+from medlib.recipe import Preprocessing
 from medlib.search import results
 from medlib.search.budget import SCALES
 from medlib.search.field import OpenField
 from medlib.search.heats import table_race
 from medlib.search.race import Race
-from medlib.spec import Preprocessing, Run
+from medlib.spec import Run
 from medlib.store import Record
 from medlib.sweep.devices import has_gpu
 from medlib.sweep.estimate import estimate_seconds

@@ -10,7 +10,7 @@ from medlib.experiment.parameters import PAPER_RESNET, Presets, Several, one_of
 from medlib.grid.plan import CORRECTED, MATCHED, MODELS, POOLED, REMEDIES, SPECIALIZED
 from medlib.grid.study import GRID_PRESETS, PAPER_GRID, PAPER_SEEDS, SMALL_VIT, GridStudy
 from medlib.models.methods import STOCK
-from medlib.spec import Recipe
+from medlib.recipe import Recipe
 from medlib.tasks.plan import Entry, Task
 from medlib.tasks.study import PAPER_BACKBONE, TASK_RECIPE, TaskStudy
 

@@ -13,7 +13,7 @@ from medlib.data.readers.sources import Source
 from medlib.experiment.parameters import Count, as_list
 from medlib.grid.plan import Amount, sampled_amounts
 from medlib.grid.study import GRID_PRESETS, GridStudy, PaperDataset
-from medlib.spec import Preprocessing, Recipe
+from medlib.recipe import Preprocessing, Recipe
 
 ORGANS = PaperDataset(medmnist.ORGANS_NAME, ("organ", "view"), partial(medmnist.read_organs, None))
 

@@ -24,7 +24,7 @@ from medlib.grid.plan import (
     sampled_amounts,
 )
 from medlib.grid.study import GRID_PRESETS, PAPER_SEEDS, GridStudy, PaperDataset
-from medlib.spec import Recipe
+from medlib.recipe import Recipe
 
 UNIFORM, UNEVEN = "uniform", "uneven"
 PAPER_TRAIN_PER_CELL, PAPER_VALIDATION_PER_CELL = 750, 250

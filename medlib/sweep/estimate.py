@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from medlib.digests import digest_of, settings
 from medlib.errors import InputError, RunError, plural
 from medlib.files import keep_if_sound, sealing
 from medlib.models.methods import BUILT
 from medlib.models.price import Price
-from medlib.spec import NUMERICS_VERSION, Run, digest_of, settings
+from medlib.spec import NUMERICS_VERSION, Run
 from medlib.store import Store
 from medlib.workers import Worker
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from medlib.data.manifest import SPLITS, Manifest
 from medlib.data.selection import Listed, Shuffle
-from medlib.spec import Candidates, Run, Selection
+from medlib.examples import Selection
+from medlib.spec import Candidates, Run
 
 
 @dataclass(frozen=True, eq=False)

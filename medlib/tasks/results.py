@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from medlib import metrics
+from medlib.digests import digest_of
 from medlib.report.intervals import SIZES, Draws, image_weights
 from medlib.report.results import (
     Results,
@@ -18,7 +19,7 @@ from medlib.report.results import (
     with_spread,
 )
 from medlib.report.scorer import Scorer
-from medlib.spec import Blend, Run, digest_of
+from medlib.spec import Blend, Run
 from medlib.squares import Squares
 from medlib.store import Record, Store, best_on_validation
 from medlib.tasks.plan import Entry, Task

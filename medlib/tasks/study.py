@@ -16,20 +16,14 @@ from medlib.data.pixels import PixelCache
 from medlib.data.readers import catalogue
 from medlib.data.readers.sources import Source, datasets_in, open_dataset
 from medlib.data.readers.table import Columns
+from medlib.digests import settings
 from medlib.errors import InputError, listing, plural, suggest
+from medlib.examples import Selection
 from medlib.experiment.parameters import Cap, Datasets, Metric, Presets, Values, if_bracketed
 from medlib.experiment.study import Study, Variant
 from medlib.models.methods import BUILT
-from medlib.spec import (
-    CACHED_COPIES,
-    Augmentation,
-    Cosine,
-    Preprocessing,
-    Recipe,
-    Run,
-    Selection,
-    settings,
-)
+from medlib.recipe import CACHED_COPIES, Augmentation, Cosine, Preprocessing, Recipe
+from medlib.spec import Run
 from medlib.store import Record
 from medlib.sweep.local import Tally
 from medlib.tasks.ladder import climbed

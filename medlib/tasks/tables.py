@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from medlib.report.results import Table, rows_where, seed_notes, with_interval, with_spread
+from medlib.report.tables import wide
 from medlib.tasks.results import TaskResults, metric_names
 
 PAPER = "A Large-scale Medical Visual Task Adaptation Benchmark"
@@ -19,7 +20,7 @@ TABLE_7_UNSEEN_SHARE = 60 / 160
 def published(number: int) -> Table:
     """A table of the paper, as cited data."""
     values = rows_where(_published_values(), table=number)
-    frame = _wide(values, ["row", "total"], "column").rename(columns={"row": ""})
+    frame = wide(values, ["row", "total"], "column").rename(columns={"row": ""})
     frame = frame.loc[:, frame.ne("").any()]
     caption = f"Cited, not measured here: Table {number} of “{PAPER}”, with ViT-B."
     if number >= 5:
@@ -123,7 +124,7 @@ def recalls(results: TaskResults) -> Table:
     if "task" in rows:
         # Tasks have different classes, so those go down the page.
         rows, columns = [*(axis for axis in rows if axis != "method"), "label"], "method"
-    frame = _wide(table, rows, columns).fillna("")
+    frame = wide(table, rows, columns).fillna("")
     return Table(frame, "Recall (%) of each class, with 95% intervals.")
 
 
@@ -132,16 +133,9 @@ def _scores(
 ) -> Table:
     total = means.groupby(rows).total_x.transform("mean").map("{:.2f}X".format, na_action="ignore")
     text = list(map(with_spread, means.score, means.score_sd, strict=True))
-    frame = _wide(means.assign(total=total.fillna(""), text=text), [*rows, "total"], columns)
+    frame = wide(means.assign(total=total.fillna(""), text=text), [*rows, "total"], columns)
     metric, spread = metric_names(means), seed_notes(results.seeds)[0]
     return Table(frame, f"Measured here: test {metric} (%) of {what}{spread} {results.title}.")
-
-
-def _wide(table: pd.DataFrame, rows: list[str], columns: str) -> pd.DataFrame:
-    """Rows and columns stay in order of first appearance."""
-    wide = table.pivot_table("text", rows, columns, aggfunc="first", sort=False)
-    wide = wide.reindex(table.set_index(rows).index.unique())[table[columns].unique()]
-    return wide.rename_axis(columns=None).reset_index(allow_duplicates=True)
 
 
 def _longest_first(means: pd.DataFrame) -> pd.DataFrame:

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from medlib.errors import RunError
+from medlib.examples import Examples
 from medlib.models.inputs import prediction_batch, prepare
-from medlib.spec import Augmentation, Examples, Job, Recipe
+from medlib.recipe import Augmentation, Recipe
+from medlib.spec import Job
 from medlib.squares import Squares
 from medlib.train.processor import has_room
 

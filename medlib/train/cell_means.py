@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from medlib.spec import Filling, first_slices
+from medlib.examples import first_slices
+from medlib.recipe import Filling
 
 # A covariance needs several images for each of its axes.
 IMAGES_AN_AXIS = 5

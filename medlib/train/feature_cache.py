@@ -9,8 +9,8 @@ import numpy as np
 from filelock import Timeout
 from numpy.lib.format import open_memmap
 
+from medlib.digests import digest_of
 from medlib.files import is_sound, keep_if_sound, sealing
-from medlib.spec import digest_of
 from medlib.store import Store
 
 # Numbers fall into so many parts, each with its lock, so that workers can fill a cache together.

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from medlib.digests import digest_of, settings
+from medlib.examples import Examples
 from medlib.models.inputs import prediction_batch
-from medlib.spec import Examples, Job, digest_of, settings, versions
+from medlib.spec import Job, versions
 from medlib.store import Store
 from medlib.train.batches import COPY, WARP, Images, augment, draw
 from medlib.train.feature_cache import FeatureCache

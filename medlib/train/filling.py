@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from medlib.models.methods.filled import MOVED, PREDICTED, UNFILLED, Filled, against_labelled
-from medlib.spec import Filling
+from medlib.recipe import Filling
 from medlib.train.batches import Images
 from medlib.train.cell_means import (
     Cells,

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 import medlib
+from medlib.digests import digest_of, settings
 from medlib.errors import first_line, notify_once
 from medlib.files import keep_if_sound, sealing
-from medlib.spec import Job, digest_of, settings
+from medlib.spec import Job
 from medlib.store import Store
 from medlib.train import cards
 from medlib.train.batches import Images, draw

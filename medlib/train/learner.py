@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from medlib import metrics
 from medlib.errors import Diverged
+from medlib.examples import Examples
 from medlib.models.inputs import prediction_batch
 from medlib.models.methods import BUILT
 from medlib.models.methods.filled import Filled
 from medlib.models.networks import build
-from medlib.spec import PREDICTED_EFFORT, Examples, Job
+from medlib.spec import PREDICTED_EFFORT, Job
 from medlib.train import graphs
 from medlib.train.batches import Images, draw
 from medlib.train.features import Features

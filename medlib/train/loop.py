@@ -14,7 +14,8 @@ import medlib
 from medlib import metrics
 from medlib.files import sealing
 from medlib.models.saved import write_tensors
-from medlib.spec import NUMERICS_VERSION, Job, SelfTraining
+from medlib.recipe import SelfTraining
+from medlib.spec import NUMERICS_VERSION, Job
 from medlib.store import Record, Store
 from medlib.train import first_use
 from medlib.train.checkpoint import Checkpoint

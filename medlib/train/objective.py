@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from medlib.errors import RunError
+from medlib.examples import Examples
 from medlib.own_code import OwnCode
-from medlib.spec import Correction, Examples, Job
+from medlib.recipe import Correction
+from medlib.spec import Job
 
 SMALLEST_PRIOR = 1e-12
 

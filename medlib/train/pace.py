@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from medlib.models.inputs import prediction_batch
-from medlib.spec import SMALLEST_BATCH, Job
+from medlib.recipe import SMALLEST_BATCH
+from medlib.spec import Job
 from medlib.train.batches import Images
 from medlib.train.features import Features
 from medlib.train.learner import Learner

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from medlib.examples import Examples
 from medlib.handover import Handover
 from medlib.models.classifier import Classifier
 from medlib.models.familiar import FEWEST_IMAGES, describe, telling_layers, with_features
@@ -17,7 +18,7 @@ from medlib.models.heat import each_under_heat
 from medlib.models.inputs import prediction_batch
 from medlib.models.networks import build
 from medlib.models.saved import SavedModel, blended, write_model
-from medlib.spec import Blend, Examples, Job
+from medlib.spec import Blend, Job
 from medlib.store import Store
 from medlib.train.batches import Images
 from medlib.train.learner import Learner

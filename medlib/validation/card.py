@@ -13,8 +13,9 @@ import medlib
 from medlib.data.manifest import SPLITS, UNNAMED, Manifest
 from medlib.errors import listing, plural
 from medlib.models.methods import FILLED, OWN
+from medlib.recipe import Cosine
 from medlib.report.results import Table, metric_name, with_interval
-from medlib.spec import Blend, Cosine, Run
+from medlib.spec import Blend, Run
 from medlib.store import Record
 from medlib.validation import measures
 from medlib.validation.scored import Scored
@@ -91,8 +92,7 @@ class Card:
     def _filled_cells(self) -> list[str]:
         return [
             f"{self.manifest.classes[cell['label']]} in {self.manifest.domains[cell['domain']]}"
-            for cell in self.records[0].diagnostics.get("cells", ())
-            if cell["step"] != "unfilled"
+            for cell in self.records[0].filled_cells
         ]
 
     def _data(self) -> list[str]:

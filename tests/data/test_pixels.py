@@ -11,7 +11,7 @@ from PIL import Image
 from medlib.data.readers import parallel
 from medlib.data.readers.decode import decode, read_image, shrink
 from medlib.data.readers.volumes import Unreadable
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from medlib.squares import Squares
 
 GREY = np.random.default_rng(0).integers(0, 256, (28, 28), np.uint8)

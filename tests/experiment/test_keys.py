@@ -10,7 +10,7 @@ from PIL import Image
 
 from medlib import spec
 from medlib.models.methods import BUILT
-from medlib.spec import Preprocessing, Recipe, StepDecay
+from medlib.recipe import Preprocessing, Recipe, StepDecay
 from tests.helpers import train
 
 

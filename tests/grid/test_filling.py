@@ -17,7 +17,7 @@ from medlib.grid import answer, recovery
 from medlib.grid.plan import ADDITIVE, POOLED, UNLABELLED
 from medlib.models.methods.filled import MOVED, PREDICTED, UNFILLED
 from medlib.predict import predict
-from medlib.spec import Filling
+from medlib.recipe import Filling
 from medlib.studies import BeyondUnlabelled, YourGrid
 from medlib.train import filling
 from medlib.train.cell_means import Cells, Sample, excess, whitening

@@ -13,7 +13,7 @@ from medlib.data.manifest import SPLITS
 from medlib.errors import InputError
 from medlib.grid import answer
 from medlib.models.saved import load_model
-from medlib.spec import Correction
+from medlib.recipe import Correction
 from medlib.store import Record
 from medlib.studies import BeyondFoundation, BeyondShortcut, YourGrid
 from medlib.train.learner import Learner

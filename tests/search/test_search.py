@@ -15,8 +15,8 @@ import medlib
 from medlib.errors import InputError
 from medlib.models.methods import METHODS
 from medlib.models.price import Price
+from medlib.recipe import Augmentation
 from medlib.search import exhibits
-from medlib.spec import Augmentation
 from medlib.store import Record
 from medlib.studies import YourTask
 from medlib.tasks import answer

@@ -12,7 +12,8 @@ from benchmarks.gpu import Bench
 from medlib.answers import best_device
 from medlib.errors import InputError, notify_once
 from medlib.models.methods import METHODS
-from medlib.spec import Augmentation, Correction, ModelSpec, Recipe, Run
+from medlib.recipe import Augmentation, Correction, Recipe
+from medlib.spec import ModelSpec, Run
 from medlib.train import cards, checkpoint, graphs, loop, pace, turns
 from medlib.train.learner import Learner
 from medlib.train.objective import Objective

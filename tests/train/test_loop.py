@@ -10,7 +10,7 @@ from torchvision.transforms.v2 import functional as transforms
 from benchmarks import plain_loop
 from medlib.errors import RunError
 from medlib.models.inputs import prepare
-from medlib.spec import Augmentation, Cosine, Preprocessing
+from medlib.recipe import Augmentation, Cosine, Preprocessing
 from medlib.squares import Squares, write_view
 from medlib.train import loop
 from medlib.train.batches import augment, shift

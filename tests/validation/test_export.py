@@ -17,7 +17,8 @@ from medlib.models.methods import BUILT, FILLED, OWN
 from medlib.models.networks import build
 from medlib.models.saved import SavedModel, blended
 from medlib.predict import predict_with
-from medlib.spec import Blend, Preprocessing
+from medlib.recipe import Preprocessing
+from medlib.spec import Blend
 from tests.helpers import COMMAND, CPU, ROOT, grid_rows, write_table
 
 pytestmark = pytest.mark.slow

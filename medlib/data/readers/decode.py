@@ -32,7 +32,7 @@ from medlib.data.readers.volumes import (
     refuse_too_large,
 )
 from medlib.ledger import ABOUT, LEDGER, PLAN, own_files
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 
 THUMBNAIL_SIDE = 32
 # A large JPEG is decoded at a half, a quarter or an eighth, down to this or twice the size wanted.

@@ -17,7 +17,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 
 from medlib.data.readers.decode import Box, Contents, decode
 from medlib.data.readers.volumes import Unreadable
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 
 type Decoded = Contents | Unreadable
 

@@ -16,7 +16,7 @@ from medlib.data.readers.kinds import TABLE_SUFFIXES
 from medlib.data.readers.table import Columns, read_table
 from medlib.errors import InputError, listing
 from medlib.ledger import own_files
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from medlib.store import Store
 
 

@@ -10,7 +10,7 @@ from medlib.data.readers.table import Columns
 from medlib.errors import InputError
 from medlib.models import vit_files
 from medlib.models.backbones import read_config
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from medlib.squares import Squares
 from medlib.workers import Here, Worker
 

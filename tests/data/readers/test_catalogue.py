@@ -13,7 +13,7 @@ from medlib.data.readers import catalogue, medmnist
 from medlib.data.readers.sources import Source, open_dataset
 from medlib.data.readers.table import Columns
 from medlib.errors import InputError
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from medlib.studies import MedVTABTables
 from tests.helpers import write_dicom, write_nifti, write_series
 

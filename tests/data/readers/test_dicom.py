@@ -15,7 +15,7 @@ from pydicom import uid
 from medlib.data.readers.decode import decode
 from medlib.data.readers.folders import read_class_folders
 from medlib.data.readers.volumes import VIEWS, Unreadable
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from tests.helpers import write_dicom
 
 VOLUME = np.random.default_rng(0).integers(0, 2000, (5, 12, 12))

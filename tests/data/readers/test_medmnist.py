@@ -12,7 +12,7 @@ from medlib.data.pixels import PixelCache
 from medlib.data.readers import medmnist
 from medlib.data.readers.download import md5
 from medlib.errors import InputError
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from medlib.squares import Squares
 from medlib.studies import MedMNISTResampling, MedMNISTViews
 from tests.helpers import SMALL_ORGANS

@@ -7,7 +7,7 @@ from medlib.data.readers.decode import shrink
 from medlib.data.readers.sources import Source, open_dataset
 from medlib.data.readers.table import Columns
 from medlib.errors import InputError
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from tests.helpers import write_table
 
 

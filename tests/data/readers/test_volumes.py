@@ -16,7 +16,7 @@ from medlib.data.readers.dicom import read_file, read_files
 from medlib.data.readers.volumes import VIEWS, Unreadable, read_nifti
 from medlib.errors import InputError
 from medlib.predict import predict
-from medlib.spec import Preprocessing
+from medlib.recipe import Preprocessing
 from medlib.studies import YourGrid, YourTask
 from tests.helpers import store_predictions, write_dicom, write_nifti, write_series
 
