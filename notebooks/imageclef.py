@@ -140,9 +140,12 @@ page.figure("figure_c1", curves.accuracy_by_amount(results))
 # ## What it means
 #
 # The book's run trains on under a thousand images at 32 px. Both models are weak on them, and still
-# improve with each step up in data. Pooling is a few points ahead throughout, well short of the
-# paper's ten, and an organ that a modality never showed is recalled less often than by chance. Read
-# it as a small trial of the method, not as a test of the paper's result at 224 px.
+# improve with each step up in data. Pooling's mean is a few points ahead throughout, but half of the
+# cells have under five test images, so no interval tells its lead from none, or from the paper's ten.
+#
+# The pooled model's mean recall of an organ that a modality never showed is under chance. Read this
+# as a small trial of the method, not as a test of the paper's result at 224 px.
+# [Frozen features](beyond_foundation.ipynb) learn these images better.
 
 # %% [markdown]
 # ## Verdicts

@@ -179,3 +179,25 @@ def test_pooling_on_frozen_features():
     assert recall(organs, POOLED) == pytest.approx(0.1, abs=0.02)
     assert says(page, "too wide to rank the two heads in distribution")
     assert inside[1].low < -0.05 < 0.05 < inside[1].high
+
+
+def test_the_modalities_decide_nothing():
+    played = front.played(page := "imageclef")
+    results, whole = played.results, {"view": "(all)", "metric": ["id_accuracy", "ood_accuracy"]}
+    leads = rows_where(results.auc_differences, **whole)
+    curves = rows_where(results.accuracy, view="(all)", metric="id_accuracy", ood_level=0)
+
+    assert says(page, "under a thousand images at 32 px")
+    assert results.runs.train_images.max() < 1000
+    assert says(page, "still improve with each step up in data")
+    assert curves.groupby("model")["mean"].is_monotonic_increasing.all()
+    assert says(page, "a few points ahead throughout, but half of the cells have under five test")
+    assert leads["mean"].between(0.02, 0.06).all()
+    assert (played.manifest.counts["test"] < 5).mean() == pytest.approx(0.5, abs=0.05)
+    assert says(page, "no interval tells its lead from none, or from the paper's ten")
+    assert leads.low.max() < 0 < 0.1 < leads.high.min()
+    assert says(page, "never showed is under chance")
+    assert recall(page, POOLED) < 0.1
+    assert says(page, "learn these images better")
+    frozen = found("beyond_foundation-vqamed", "accuracy", "id_accuracy", 0, model=POOLED, x=50)
+    assert frozen["mean"] > curves["mean"].max()
