@@ -115,9 +115,9 @@ page.show(results.summary())
 # %% [markdown]
 # ## What it means
 #
-# In the book's run, recall collapses as the paper says, and ends below chance. Only the pairs that
-# look alike, 4 with 9 and 3 with 8, keep some of it. So the transfer on PolyMNIST does come from
-# what the domains share.
+# In the book's run, recall collapses as the paper says, to chance or less. The pairs that look
+# alike, 4 with 9 and 3 with 8, keep the most of it, and every other digit keeps under a tenth. So the
+# transfer on PolyMNIST does come from what the domains share.
 
 # %% [markdown]
 # ## Verdicts

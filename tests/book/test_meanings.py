@@ -201,3 +201,14 @@ def test_the_modalities_decide_nothing():
     assert says(page, "learn these images better")
     frozen = found("beyond_foundation-vqamed", "accuracy", "id_accuracy", 0, model=POOLED, x=50)
     assert frozen["mean"] > curves["mean"].max()
+
+
+def test_only_digits_that_look_alike_keep_some_recall():
+    page = "polymnist_control"
+    scores = rows_where(front.played(page).results.scores, ood_level=100)
+    by_digit = scores.groupby("held_label").ood_accuracy.mean()
+
+    assert says(page, "recall collapses as the paper says, to chance or less")
+    assert verdict("nothing transfers") == verdicts.SUPPORTED
+    assert says(page, "4 with 9 and 3 with 8, keep the most of it, and every other digit keeps")
+    assert set(by_digit.index[by_digit >= 0.1]) == {"3", "4", "8", "9"}
