@@ -157,8 +157,9 @@ page.beside("beyond_shortcut-development", remedies.trade_off, remedies.gains)
 # The book runs the same default, unchanged, on digits and on organs across modalities.
 
 # %%
-page.beside("beyond_shortcut-polymnist", remedies.trade_off, remedies.target)
-page.beside("beyond_shortcut-vqamed", remedies.trade_off, remedies.target)
+exhibits = remedies.trade_off, remedies.target, remedies.by_class
+page.beside("beyond_shortcut-polymnist", *exhibits)
+page.beside("beyond_shortcut-vqamed", *exhibits)
 
 # %% [markdown]
 # ## What it means
@@ -169,8 +170,8 @@ page.beside("beyond_shortcut-vqamed", remedies.trade_off, remedies.target)
 # split, but falls just short of that on test.
 #
 # The gain does not carry over whole. On digits the pooled model already recalls most of a missing
-# cell; the correction adds to that, does not clearly help the domain, and may cost a little when
-# nothing is missing. On VQA-Med the recall doubles, but only to about chance. So use it where a cell
+# cell; the correction adds to that but does not clearly help the domain.
+# On VQA-Med the recall doubles, but only to about chance. So use it where a cell
 # is missing and matters, and check it [on your images](your_grid.ipynb).
 
 # %% [markdown]

@@ -7,7 +7,7 @@ import pytest
 from book import front
 from medlib.book import claims, verdicts
 from medlib.grid import recovery
-from medlib.grid.plan import MATCHED, POOLED, SPECIALIZED, UNLABELLED
+from medlib.grid.plan import CORRECTED, MATCHED, POOLED, SPECIALIZED, UNLABELLED
 from medlib.report.intervals import Draws
 from medlib.report.results import rows_where
 from medlib.tasks import checks
@@ -105,7 +105,7 @@ def test_a_mean_above_chance_is_owed_to_the_class_with_no_tumour():
     assert says("beyond_foundation", "The tumours together are below chance")
     assert tumours("beyond_foundation", POOLED) < 0.2 < 0.25 < recall("beyond_foundation", POOLED)
     assert says("beyond_shortcut", "the tumours together only reach about chance")
-    assert tumours("beyond_shortcut", "multi-domain-corrected") == pytest.approx(0.25, abs=0.05)
+    assert tumours("beyond_shortcut", CORRECTED) == pytest.approx(0.25, abs=0.05)
 
 
 def test_poolings_lead_in_distribution_is_smallest_with_the_most_data():
@@ -124,7 +124,7 @@ def test_where_unlabelled_images_do_little():
     assert 1.8 * recall(skin, POOLED) < recall(skin, UNLABELLED) < 0.5
     assert says(page, "the gain for the source is within noise, and the corrected head alone")
     assert gain(skin).low < 0 < gain(skin)["mean"]
-    assert gain(skin, "ood_accuracy", model="multi-domain-corrected").high < 0
+    assert gain(skin, "ood_accuracy", model=CORRECTED).high < 0
     assert says(page, "two organs stay nearly lost")
     assert max(lost) < 0.1
 
@@ -212,3 +212,15 @@ def test_only_digits_that_look_alike_keep_some_recall():
     assert verdict("nothing transfers") == verdicts.SUPPORTED
     assert says(page, "4 with 9 and 3 with 8, keep the most of it, and every other digit keeps")
     assert set(by_digit.index[by_digit >= 0.1]) == {"3", "4", "8", "9"}
+
+
+def test_how_far_the_correction_carries_over():
+    page = "beyond_shortcut"
+    digits, organs = f"{page}-polymnist", f"{page}-vqamed"
+
+    assert says(page, "On digits the pooled model already recalls most of a missing cell")
+    assert recall(digits, POOLED) > 0.5
+    assert says(page, "adds to that but does not clearly help the domain")
+    assert gain(digits, leader=CORRECTED).low < 0 < gain(digits, "ood_accuracy", CORRECTED).low
+    assert says(page, "On VQA-Med the recall doubles, but only to about chance")
+    assert 2 * recall(organs, POOLED) < recall(organs, CORRECTED) == pytest.approx(0.1, abs=0.02)
