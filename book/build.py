@@ -43,6 +43,8 @@ TRAINED = {
         "image_size": 64,
     },
 }
+# A download's bar would stay in the page. Pages run side by side, so each keeps to one thread.
+ENVIRONMENT = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
 INJECTED = "injected-parameters"
 SCRIPTS = {
     "@jupyter-widgets/html-manager@1.0.15": ["dist/embed.js", "dist/*.woff2"],
@@ -54,11 +56,13 @@ def execute(name: str, parameters: dict, source: Path) -> None:
     """The page is the very notebook that its readers download, once it has run."""
     page, download = (source / folder / f"{name}.ipynb" for folder in ("runs", "downloads"))
     nbformat.write(downloads.notebook(name), download)
-    command = [sys.executable, "-m", "papermill", download, page]
+    command = [sys.executable, "-m", "papermill", "--no-request-save-on-cell-execute"]
+    command += [str(download), str(page)]
     if name in STUDIES:
         command += ["-y", yaml.safe_dump(parameters | {"out": str(source / "runs" / name)})]
-    quiet = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # they would stay in the page
-    done = subprocess.run(command, cwd=BOOK.parent, env=quiet, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=BOOK.parent, env=os.environ | ENVIRONMENT, capture_output=True, text=True
+    )
     if done.returncode:
         sys.exit(f"{name} failed:\n{done.stderr[-2000:]}")
     notebook = nbformat.read(page, 4)

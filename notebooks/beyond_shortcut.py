@@ -170,9 +170,9 @@ page.beside("beyond_shortcut-vqamed", *exhibits)
 # split, but falls just short of that on test.
 #
 # The gain does not carry over whole. On digits the pooled model already recalls most of a missing
-# cell; the correction adds to that but does not clearly help the domain.
-# On VQA-Med the recall doubles, but only to about chance. So use it where a cell
-# is missing and matters, and check it [on your images](your_grid.ipynb).
+# cell; the correction adds to that but does not clearly help the domain. On VQA-Med it shows no gain,
+# and the mean recall stays under chance. So use it where a cell is missing and matters, and check it
+# [on your images](your_grid.ipynb).
 
 # %% [markdown]
 # ## Verdicts

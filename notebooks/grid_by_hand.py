@@ -74,8 +74,9 @@ def answers(train: pd.DataFrame, test: pd.DataFrame) -> pd.Series:
 
 def recalls(train: pd.DataFrame, model: str) -> pd.Series:
     test = rows[rows.is_test]
-    called = answers(train, test)
-    if model == "specialists":
+    if model == "pooled":
+        called = answers(train, test)
+    else:
         called = pd.concat(
             answers(train[train.domain == d], own) for d, own in test.groupby("domain")
         )

@@ -222,5 +222,6 @@ def test_how_far_the_correction_carries_over():
     assert recall(digits, POOLED) > 0.5
     assert says(page, "adds to that but does not clearly help the domain")
     assert gain(digits, leader=CORRECTED).low < 0 < gain(digits, "ood_accuracy", CORRECTED).low
-    assert says(page, "On VQA-Med the recall doubles, but only to about chance")
-    assert 2 * recall(organs, POOLED) < recall(organs, CORRECTED) == pytest.approx(0.1, abs=0.02)
+    assert says(page, "On VQA-Med it shows no gain, and the mean recall stays under chance")
+    assert max(gain(organs, m, CORRECTED).low for m in ("ood_accuracy", "domain_accuracy")) < 0
+    assert recall(organs, CORRECTED) < 0.1
