@@ -26,14 +26,15 @@ from book.cards import cards
 from book.references import references
 from medlib import downloads
 from medlib.book.replay import made
-from medlib.errors import MedlibError, listing
+from medlib.errors import MedlibError
 from medlib.report.style import image_tag
 from medlib.studies import STUDIES
 
 BOOK = Path(__file__).parent
+TWO_CELLS = [["0", "m0"], ["1", "m1"]]
 # These have no recording. They train on the built-in example as the book is built.
 TRAINED = {
-    "your_grid": {"sampling_percents": [2, 5], "ood_levels": [0, 100]},
+    "your_grid": {"sampling_percents": [2, 5], "ood_levels": [0, 100], "cells": TWO_CELLS},
     "your_task": {
         "preset": "quick",
         "max_train_images": 400,
@@ -136,12 +137,13 @@ def prepare(folder: Path, trained: dict[str, dict] = TRAINED) -> None:
     ):
         (source / f"runs/{name}.md").write_text(make(), encoding="utf-8")
     front.draw_pictures(source / "runs")
-    # They share the processor, so the paces that they time must not reach the reader's store.
-    pages = {name: {"store": str(folder / "store")} | given for name, given in trained.items()}
-    pages |= {name: {} for name in downloads.NAMES if name not in trained}
-    print(f"Training {listing(list(trained))}", flush=True)
-    with ThreadPoolExecutor(joblib.cpu_count() + 1) as threads:
-        list(threads.map(lambda name: execute(name, pages[name], source), pages))
+    drawn = [name for name in downloads.NAMES if name not in trained]
+    with ThreadPoolExecutor(joblib.cpu_count()) as threads:
+        list(threads.map(lambda name: execute(name, {}, source), drawn))
+    # Each uses every core, and its page reports how long it took.
+    for name, parameters in trained.items():
+        print(f"Training {name}", flush=True)
+        execute(name, parameters, source)
 
 
 def require_current() -> None:
