@@ -109,7 +109,7 @@ class Page:
             self.figure(name, figures.examples(polymnist.built_in(cache)))
         else:
             self.show(
-                "The book holds no image of this dataset. With data set, the notebook shows some."
+                "The book holds no image of this dataset. A run on the data shows some."
             )
 
     def plan(self) -> None:

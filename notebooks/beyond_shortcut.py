@@ -142,9 +142,7 @@ page.show(explorers.grid(results))
 # | `group DRO` | That, with more weight on the worst cells: Sagawa et al. |
 # | `augmented`, `augmented, corrected` | Turns, zooms and mirrors images, without and with the default |
 #
-# The sources are Menon et al., *Long-tail learning via logit adjustment*; Pezeshki et al., *Gradient
-# starvation*; Idrissi et al., *Simple data balancing achieves competitive worst-group-accuracy*; and
-# Sagawa et al., *Distributionally robust neural networks for group shifts*.
+# The [references](references.md) link to those works.
 #
 # Drawing or weighting cells cannot help a cell that has no images, so expect little of those two.
 

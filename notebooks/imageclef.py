@@ -140,8 +140,9 @@ page.figure("figure_c1", curves.accuracy_by_amount(results))
 # ## What it means
 #
 # The book's run trains on under a thousand images at 32 px. Both models are weak on them, and still
-# improve with each step up in data. Pooling's mean is a few points ahead throughout, but half of the
-# cells have under five test images, so no interval tells its lead from none, or from the paper's ten.
+# improve with each step up in data. On average pooling is a few points ahead at every level, but half
+# of the cells have under five test images, so no interval tells its lead from none, or from the
+# paper's ten.
 #
 # The pooled model's mean recall of an organ that a modality never showed is under chance. Read this
 # as a small trial of the method, not as a test of the paper's result at 224 px.

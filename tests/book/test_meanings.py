@@ -191,7 +191,7 @@ def test_the_modalities_decide_nothing():
     assert results.runs.train_images.max() < 1000
     assert says(page, "still improve with each step up in data")
     assert curves.groupby("model")["mean"].is_monotonic_increasing.all()
-    assert says(page, "a few points ahead throughout, but half of the cells have under five test")
+    assert says(page, "a few points ahead at every level, but half of the cells have under five")
     assert leads["mean"].between(0.02, 0.06).all()
     assert (played.manifest.counts["test"] < 5).mean() == pytest.approx(0.5, abs=0.05)
     assert says(page, "no interval tells its lead from none, or from the paper's ten")
