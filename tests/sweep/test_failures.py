@@ -128,7 +128,7 @@ def test_code_in_a_worker_finds_its_standard_input_empty(make_study):
 
 
 def test_the_makefile_knows_where_windows_keeps_programs():
-    command = ["make", "--dry-run", "quick", "OS=Windows_NT"]
+    command = ["make", "--dry-run", "quick", "OS=Windows_NT", "VENV=.venv"]
 
     assert ".venv/Scripts/python -m pytest" in subprocess.check_output(command, cwd=ROOT, text=True)
 
