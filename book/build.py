@@ -31,10 +31,14 @@ from medlib.report.style import image_tag
 from medlib.studies import STUDIES
 
 BOOK = Path(__file__).parent
-TWO_CELLS = [["0", "m0"], ["1", "m1"]]
 # These have no recording. They train on the built-in example as the book is built.
 TRAINED = {
-    "your_grid": {"sampling_percents": [2, 5], "ood_levels": [0, 100], "cells": TWO_CELLS},
+    "your_grid": {
+        "only_domains": ["m0", "m1", "m2"],
+        "cells": [["0", "m0"], ["1", "m1"]],
+        "sampling_percents": [2, 5],
+        "ood_levels": [0, 100],
+    },
     "your_task": {
         "preset": "quick",
         "max_train_images": 400,

@@ -108,9 +108,7 @@ class Page:
             cache = PixelCache(self.study.store, self.study.preprocessing)
             self.figure(name, figures.examples(polymnist.built_in(cache)))
         else:
-            self.show(
-                "The book holds no image of this dataset. A run on the data shows some."
-            )
+            self.show("The book holds no image of this dataset. A run on the data shows some.")
 
     def plan(self) -> None:
         self.show(self.study.about_plan())
