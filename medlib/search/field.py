@@ -67,8 +67,8 @@ class OpenField:
         absent += [] if heads else ["heads on frozen features"]
         notes = [f"The budget is too small to try {listing(absent, 30, '; ')}."] if absent else []
         survivors = tuple(heat.survivors for heat in SEARCH_HEATS)
-        probe, pool = self._probe(heads), len(self._rows.train)
-        return Race(candidates + heads, survivors, self.study.store, probe, notes, pool)
+        pool, probe = len(self._rows.train), self._probe(heads)
+        return Race(candidates + heads, survivors, self.study.store, pool, probe, notes)
 
     @cached_property
     def lanes(self) -> dict[str, list[Entry]]:

@@ -43,7 +43,8 @@ def table_race(study: TaskStudy, task: Task) -> Race:
                 for at, heat in enumerate(TABLE_HEATS)
             ]
             candidates.append(Candidate("", entry, tuple(heats)))
-    return Race(candidates, tuple(heat.survivors for heat in TABLE_HEATS), study.store)
+    pool = len(candidates[0].entry.first.selection.train)
+    return Race(candidates, tuple(heat.survivors for heat in TABLE_HEATS), study.store, pool)
 
 
 def by_rate(entry: Entry) -> list[Entry]:

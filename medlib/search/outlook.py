@@ -24,8 +24,7 @@ def outlook(race: Race) -> list[str]:
 
 def _of_time(race: Race, leader: Candidate) -> str:
     final, task = leader.entry.first, leader.entry.task
-    reached = len(final.selection.train)
-    pool = race.pool or reached
+    pool, reached = race.pool, len(final.selection.train)
     passes = final.image_passes / pool
     drawn = f"{leader.name} drew {final.image_passes:,} images from {reached:,} training images"
     if reached < pool:

@@ -47,15 +47,15 @@ class Race:
     """So many `survivors` go on from each heat, and from the last so many of each lane.
 
     Favourites are listed first. `probe` is the first frozen head on a quarter of its images.
-    `notes` say who could not enter, and `pool` is how many training images a budget may draw on.
+    `notes` say who could not enter, and `pool` is how many training images they may draw on.
     """
 
     candidates: Sequence[Candidate]
     survivors: tuple[int, ...]
     store: Store
+    pool: int
     probe: Run | None = None
     notes: Sequence[str] = ()
-    pool: int = 0
     _losses: dict[str, float] = field(default_factory=dict)
 
     def fields(self) -> list[list[Candidate]]:

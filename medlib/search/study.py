@@ -123,12 +123,11 @@ class SearchStudy(TaskStudy):
         course = self.races[task]
         names = listing([one.name for one in course.candidates], 60, "; ")
         rows = course.candidates[0].entry.first.selection
-        pool = course.pool or len(rows.train)
         budget = f", within a budget of {self.budget:,g} TFLOP" if self.budget else ""
         return [
             f"{plural(len(course.candidates), 'candidate')}{budget}: {names}.",
             *course.notes,
-            f"They draw on {pool:,} training images, and are scored by {task.metric} on "
+            f"They draw on {course.pool:,} training images, and are scored by {task.metric} on "
             f"{len(rows.validation):,} validation and {len(rows.test):,} test images.",
         ]
 
