@@ -22,7 +22,7 @@ from medlib.models.familiar import FLAGGED_SHARE, distances, with_features
 from medlib.models.heat import under_heat
 from medlib.models.inputs import prediction_batch, prepare
 from medlib.models.methods import OWN
-from medlib.models.methods.filled import INFERRED, Filled
+from medlib.models.methods.filled import INFERRED
 from medlib.models.saved import SavedModel
 from medlib.sweep.devices import usable_gpus
 from medlib.train import cards
@@ -61,9 +61,7 @@ def answers_of(
         pixels = np.stack([np.broadcast_to(square, (side, side, 3)) for square, _ in batch])
         images = prepare(torch.from_numpy(pixels).to(saved.device), saved.preprocessing)
         places = torch.tensor([domain for _, domain in batch], device=saved.device)
-        run = partial(classifier, images)
-        if isinstance(classifier, Filled):
-            run = partial(classifier.placed, images, places)
+        run = partial(classifier.placed, images, places)
         logits, features = with_features(judge.classifier, familiar.get("layers", ()), run)
         is_far = distances(familiar, features) > familiar["limit"] if familiar else False
         return logits.cpu().numpy(), np.broadcast_to(is_far, len(batch)), places.cpu().numpy()

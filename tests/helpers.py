@@ -12,7 +12,7 @@ import pydicom
 import torch
 from PIL import Image
 
-from medlib.data.manifest import Manifest
+from medlib.data import assembly
 from medlib.data.pixels import Pixels
 from medlib.data.shards import INDEX
 from medlib.grid.study import GridStudy
@@ -86,7 +86,7 @@ def manifest_of(rows, digests=None):
     digests = np.arange(len(rows)) if digests is None else digests
     index = np.zeros(len(rows), INDEX)
     index["source"], index["digest"] = range(len(rows)), np.column_stack([digests, digests])
-    return Manifest.of("invented", rows, Pixels(Path(), index, Preprocessing(), {}))
+    return assembly.manifest_of("invented", rows, Pixels(Path(), index, Preprocessing(), {}))
 
 
 def store_predictions(study, predict, validation_score=lambda run: 0.5, skip=()):

@@ -11,7 +11,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 import medlib
-from medlib.data.manifest import Facts, Manifest
+from medlib.data.assembly import manifest_of_facts
+from medlib.data.manifest import Facts
 from medlib.errors import InputError, listing, plural, suggest
 from medlib.experiment import writing
 from medlib.experiment.parameters import Values
@@ -89,7 +90,7 @@ class Replay:
         """A grid study that is given its counts can draw its design with no image."""
         if hasattr(type(self.study), "manifest") and "manifest" not in vars(self.study):
             [(dataset, facts)] = self.dataset_facts().items()
-            vars(self.study)["manifest"] = Manifest.of_facts(dataset, facts)
+            vars(self.study)["manifest"] = manifest_of_facts(dataset, facts)
         return getattr(self.study, name)
 
     @cached_property

@@ -4,7 +4,8 @@ import warnings
 
 import numpy as np
 
-from medlib.data.manifest import BLANK_DOMAIN, Manifest, scramble
+from medlib.data.ids import scramble
+from medlib.data.manifest import BLANK_DOMAIN, Manifest
 from medlib.data.splits import with_validation
 from medlib.errors import InputError, listing, plural
 

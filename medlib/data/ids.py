@@ -5,6 +5,8 @@ import re
 import unicodedata
 from functools import lru_cache
 
+import numpy as np
+
 PLACEHOLDER = re.compile(
     r"\W*(n\W?a|nan|nat|nil|none|null|unk|unknown|missing|blank|tbd|anon|anonymous|anonymi[sz]ed"
     r"|not\W?(available|known|recorded|given|applicable))?\W*|-1(\.0+)?"
@@ -30,3 +32,11 @@ def hash_of_id(name: str) -> int:
 
 def short_hash(content: bytes) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8])
+
+
+def scramble(numbers: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function: a fixed one-to-one mixing of uint64."""
+    numbers = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
+    return numbers ^ (numbers >> 31)

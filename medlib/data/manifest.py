@@ -1,6 +1,5 @@
 """The one data model: a validated table of images."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,13 +10,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from medlib.data.groups import FEWEST_IDS, coarsest, grouping_of, joined
-from medlib.data.pixels import PixelCache, Pixels
-from medlib.data.readers.volumes import DEFAULT_SLICES, evenly
-from medlib.data.shards import INDEX, VIEW_NAMES
+from medlib.data.groups import joined
+from medlib.data.ids import scramble
+from medlib.data.pixels import Pixels
 from medlib.errors import InputError, plural, suggest
 from medlib.examples import first_slices
-from medlib.recipe import Preprocessing
 
 SPLITS = ("train", "validation", "test")
 # Several labels are joined by one sign, and an uncertain one starts with the other.
@@ -69,95 +66,6 @@ class Manifest:
     ids: pd.DataFrame = field(default_factory=pd.DataFrame)
     neighbours: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))
 
-    @classmethod
-    def of(
-        cls, name: str, rows: pd.DataFrame, pixels: Pixels, notes: Sequence[str] = ()
-    ) -> Manifest:
-        """`rows` has a row for each of `pixels`' sources. Only `label` is required."""
-        index, given = pixels.index, rows.iloc[pixels.index["source"]].reset_index(drop=True)
-        texts = ["label", "domain", "patient", "split", "path", "written"]
-        rows = given.reindex(columns=texts, fill_value="")
-        for position, inner in pixels.inner_paths.items():
-            rows.loc[position, ["path", "written"]] = f"{rows.path[position]}/{inner}", ""
-        rows = rows.assign(
-            position=np.arange(len(rows)),
-            line=given.get("line", index["source"]),
-            group=given["group"] if "group" in given else grouping_of(rows.patient),
-            digest=index["digest"][:, 0],
-            digest_rest=index["digest"][:, 1],
-            twin=index["digest"][:, 0],
-            blank=False,
-            view=pd.Categorical.from_codes(index["view"], VIEW_NAMES),
-            volume=index["volume"],
-        )
-        if "volume" in given:
-            rows["volume"] = rows.digest.groupby(given.volume).transform("sum")
-        rows["patient"] = rows.patient.mask(rows.group == 0, "")
-        if kind := _dicom_grouping(index):
-            if not rows.group.all():
-                notes = [*notes, f"Where no patient is given, DICOM's {kind} IDs group the images."]
-            rows = _grouped_by(rows, kind, index[kind])
-        if rows.volume.any():
-            rows = _grouped_by(rows, "volume", rows.volume.to_numpy())
-            count = plural(rows.volume[rows.volume > 0].nunique(), "volume")
-            notes = [*notes, f"Slices come from {count}, each split and scored as a whole."]
-        return cls(name, _in_order(rows), pixels, tuple(notes))
-
-    @classmethod
-    def of_files(
-        cls, name: str, root: Path, rows: pd.DataFrame, cache: PixelCache, notes: Sequence[str] = ()
-    ) -> Manifest:
-        """`rows.path` is absolute or under `root`. `origin` may say where it was listed, `box` what
-        to crop, and `volume` which ready-made slices belong together, in order.
-        """
-        rows = rows if "line" in rows else rows.assign(line=range(len(rows)))
-        taken = np.arange(len(rows))
-        if "volume" in rows:
-            count = cache.preprocessing.slices or DEFAULT_SLICES
-            slices = rows.groupby("volume").indices.values()
-            taken = np.concatenate([at[evenly(len(at), count)] for at in slices])
-        listed, rows = rows, rows.iloc[taken]
-        paths = rows.path.tolist()
-        pixels = cache.of_files(
-            [p if os.path.isabs(p) else f"{root}{os.sep}{p}" for p in paths],  # noqa: PTH117
-            rows.origin.tolist() if "origin" in rows else paths,
-            rows.box.tolist() if "box" in rows else None,
-        )
-        manifest = cls.of(name, rows, pixels, notes)
-        spare = listed.iloc[np.delete(np.arange(len(listed)), taken)]
-        manifest = manifest.accounting_for(spare, "not among the slices taken of its volume")
-        if pixels.skipped:
-            lines = rows.line.tolist()
-            skipped = [(f"{paths[at]}/{file}", lines[at], why) for at, file, why in pixels.skipped]
-            files = pd.DataFrame(skipped, columns=UNUSED)
-            note = f"Left out of DICOM folders: {plural(len(files), 'file')}. See splits.csv."
-            manifest = manifest.accounting_for(files, files.why, note)
-        patients = manifest.rows.patient
-        lone_volumes = patients[patients.str.startswith(f"{UNNAMED}volume")].nunique()
-        unknown = {"image": (patients == "").sum(), "volume": lone_volumes}
-        counts = " and ".join(plural(count, kind) for kind, count in unknown.items() if count)
-        note = f"With no known patient, so each counted as its own: {counts}."
-        return replace(
-            manifest,
-            root=root.absolute(),
-            notes=(*manifest.notes, note) if counts else manifest.notes,
-            unreadable={paths[source]: why for source, why in pixels.problems.items()},
-        )
-
-    @classmethod
-    def of_facts(cls, name: str, facts: Facts) -> Manifest:
-        """With no images behind it."""
-        labels, domains, counts = facts["labels"], facts["domains"], facts["counts"]
-        cells = pd.MultiIndex.from_product(
-            [counts, labels, domains], names=["split", "label", "domain"]
-        )
-        rows = cells.repeat(np.ravel(list(counts.values()))).to_frame(index=False)
-        index = np.zeros(len(rows), INDEX)
-        index["source"] = range(len(rows))
-        manifest = cls.of(name, rows, Pixels(Path(), index, Preprocessing(), {}))
-        kinds = {"label": pd.CategoricalDtype(labels), "domain": pd.CategoricalDtype(domains)}
-        return manifest.with_rows(manifest.rows.astype(kinds))
-
     def facts(self) -> Facts:
         counts = self.counts
         if self.multi_label:  # by class, since there may be as many sets of labels as images
@@ -185,15 +93,11 @@ class Manifest:
     def pixels(self) -> Path:
         return self.source.path
 
-    @property
-    def has_dicom_groups(self) -> bool:
-        return _dicom_grouping(self.source.index) is not None
-
     def by_view(self) -> Manifest:
         """With each slice's view as its domain. A volume is then scored once in each view."""
         rows = self.rows
         per_view = rows.volume + rows.view.cat.codes.astype(np.uint64)
-        return self.with_rows(_in_order(rows.assign(domain=rows.view, volume=per_view)))
+        return self.with_rows(in_order(rows.assign(domain=rows.view, volume=per_view)))
 
     def scored(self, rows: np.ndarray) -> np.ndarray:
         """Those of some ascending rows that count in a score: one for each volume."""
@@ -219,7 +123,7 @@ class Manifest:
         kept = rows.label.isin(labels or self.labels) & rows.domain.isin(domains or self.domains)
         note = f"Left out: {plural((~kept).sum(), 'image')} of other classes or domains."
         manifest = self.without(~kept, "of another class or domain", note)
-        return manifest.with_rows(_in_order(manifest.rows))
+        return manifest.with_rows(in_order(manifest.rows))
 
     def without(self, dropped: pd.Series, why: str | np.ndarray, *notes: str) -> Manifest:
         """`why` is one reason, or one for each row that is dropped."""
@@ -324,31 +228,7 @@ def as_written(rows: pd.DataFrame) -> pd.Series:
     return rows.written.mask(rows.written == "", rows.path) if "written" in rows else rows.path
 
 
-def scramble(numbers: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function: a fixed one-to-one mixing of uint64."""
-    numbers = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    numbers = (numbers ^ (numbers >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    numbers = (numbers ^ (numbers >> 27)) * np.uint64(0x94D049BB133111EB)
-    return numbers ^ (numbers >> 31)
-
-
-def _dicom_grouping(index: np.ndarray) -> str | None:
-    """An anonymiser that gives everyone one ID has named nobody, but may have kept the studies."""
-    counts = {kind: np.count_nonzero(np.unique(index[kind])) for kind in ("patient", "study")}
-    enough = (kind for fewest in (FEWEST_IDS, 3) for kind in counts if counts[kind] >= fewest)
-    return next(enough, None)
-
-
-def _grouped_by(rows: pd.DataFrame, kind: str, numbers: np.ndarray) -> pd.DataFrame:
-    """Join the groups that share a number. A row with no patient is named for its own."""
-    groups = coarsest([rows.group.to_numpy(), numbers], of_people=2)
-    named = rows.patient.mask(rows.patient == "").groupby(groups).transform("first")
-    coded = pd.Series([f"{UNNAMED}{kind} {group:016x}" if group else "" for group in groups])
-    patients = rows.patient.mask(rows.patient == "", named.fillna(coded))
-    return rows.assign(group=groups, patient=patients)
-
-
-def _in_order(rows: pd.DataFrame) -> pd.DataFrame:
+def in_order(rows: pd.DataFrame) -> pd.DataFrame:
     rows = rows.astype({"label": str, "domain": str}).astype(
         {"label": "category", "domain": "category"}
     )

@@ -11,7 +11,8 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from medlib.data.manifest import Manifest, scramble
+from medlib.data.ids import scramble
+from medlib.data.manifest import Manifest
 from medlib.examples import Examples
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 
 from medlib.data.audit import Audit
-from medlib.data.manifest import SPLITS, UNNAMED, Manifest, as_written, scramble
+from medlib.data.ids import scramble
+from medlib.data.manifest import SPLITS, UNNAMED, Manifest, as_written
 from medlib.data.selection import Shuffle
 from medlib.errors import InputError, listing, plural
 

@@ -29,13 +29,11 @@ class Filled:
         cells = [c for c in self.record.diagnostics["cells"] if self._names(c)[1] != BLANK_DOMAIN]
         if not cells:
             return Notes("Every class has training labels in every domain, so no cell was filled.")
-        count = sum(cell["step"] in HOW for cell in cells)
-        headline = f"Filled: {count} of {plural(len(cells), 'cell')} with no training label."
+        filled = [cell for cell in cells if cell in self.record.filled_cells]
+        headline = f"Filled: {len(filled)} of {plural(len(cells), 'cell')} with no training label."
         lines = [*map(self._of_cell, cells), self._of_rehearsal()]
         tested = self.manifest.counts["test"]
-        if untested := [
-            c for c in cells if c["step"] in HOW and not tested[c["label"], c["domain"]]
-        ]:
+        if untested := [c for c in filled if not tested[c["label"], c["domain"]]]:
             names = listing([" / ".join(self._names(cell)) for cell in untested], 5, "; ")
             lines.append(f"No test image is of {names}, so no test score says how well that works.")
         if len(first := self.label_first()):
@@ -83,7 +81,7 @@ class Filled:
             found = f"Too few patients are unlabelled ({images}) to seek a cluster."
         elif cell["step"] == "moved":
             found = f"The labelled classes explain only {1 - cell['purity']:.0%} of that cluster."
-        if cell["step"] not in HOW:
+        if cell not in self.record.filled_cells:
             return f"{name} is not filled: no rehearsal showed that predicting it pays. {found}"
         return (
             f"{name} is filled {HOW[cell['step']]}. {found} On validation, filling costs the "

@@ -8,8 +8,10 @@ from typing import Protocol
 import numpy as np
 import pandas as pd
 
+from medlib.data.assembly import has_dicom_groups
 from medlib.data.audit import shared_images
-from medlib.data.manifest import Manifest, scramble
+from medlib.data.ids import scramble
+from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.readers.sources import table_in
 from medlib.data.readers.table import Columns, read_table
@@ -96,7 +98,7 @@ def _without_leaks(found: Manifest, labelled: Manifest) -> Manifest:
         theirs = labelled.ids[header][labelled.rows.line[scored]].to_numpy()
         own = found.ids[header][found.rows.line].to_numpy()
         shares_patient = shares_patient | np.isin(own, theirs[theirs > 0])
-    if labelled.ids.columns.size and not (headers.size or found.has_dicom_groups):
+    if labelled.ids.columns.size and not (headers.size or has_dicom_groups(found)):
         unknown = "It has none of the labelled table's ID columns, so a test patient may be in it."
         found = found.with_rows(found.rows, unknown)
     is_twin = found.rows.index.isin(shared_images(labelled, found)[1].index)

@@ -24,6 +24,10 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.from_prefix(self.prefix(images))
 
+    def placed(self, images: Tensor, domains: Tensor) -> Tensor:
+        """Logits, given each image's domain. Only a model that fills cells reads those."""
+        return self(images)
+
     def prefix(self, images: Tensor) -> Tensor:
         raise NotImplementedError
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from medlib.data.manifest import Manifest, scramble
+from medlib.data.ids import scramble
+from medlib.data.manifest import Manifest
 
 # Of each seen patient's images.
 TEST_SHARE, VALIDATION_SHARE = 0.25, 0.2

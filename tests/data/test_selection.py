@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from medlib.data.manifest import scramble
+from medlib.data.ids import scramble
 from medlib.data.selection import Listed, Shuffle, percent_of
 from tests.helpers import grid_rows, manifest_of
 

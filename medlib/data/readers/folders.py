@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from medlib.data.assembly import manifest_of_files
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.readers.decode import files_under, is_shown
@@ -108,7 +109,7 @@ def read_class_folders(folder: Path, cache: PixelCache) -> Manifest | None:
     if kinds := [Path(p).suffix or "no suffix" for p in others[~is_loose] if not p.endswith(".db")]:
         named = listing(sorted(set(kinds)))
         notes.append(f"Left out: {plural(len(kinds), 'file')} that medlib does not read ({named}).")
-    manifest = Manifest.of_files(folder.resolve().name, root, rows, cache, notes)
+    manifest = manifest_of_files(folder.resolve().name, root, rows, cache, notes)
     unread = others.str.removeprefix(f"{root}{os.sep}").to_frame("path")
     reasons = np.where(is_loose, "in no class folder", NOT_AN_IMAGE)
     return manifest.accounting_for(unread, reasons).under(root.relative_to(folder))

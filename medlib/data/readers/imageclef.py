@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from medlib.data.assembly import manifest_of_files
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.readers.spreadsheet import column, read_cells
@@ -111,7 +112,7 @@ def read_imageclef(
     ]
     if unmatched := [n for n in [*organs, *modalities] if n not in {*rows.label, *rows.domain}]:
         notes.append(f"No image is kept for: {listing(unmatched, 30)}.")
-    return Manifest.of_files(release, folder, rows, cache, notes)
+    return manifest_of_files(release, folder, rows, cache, notes)
 
 
 def filter_concepts(path: Path, organs: Concepts, modalities: Concepts) -> Filtered:

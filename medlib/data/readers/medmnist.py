@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from medlib.data.assembly import manifest_of
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache, stamps
 from medlib.data.readers.download import download, md5
@@ -97,7 +98,7 @@ def read_medmnist(
 
     rows = pd.concat(tables, ignore_index=True)
     pixels = cache.of_arrays(stamps(paths), images)
-    return Manifest.of(f"Files laid out as {name}" if notes else name, rows, pixels, tuple(notes))
+    return manifest_of(f"Files laid out as {name}" if notes else name, rows, pixels, tuple(notes))
 
 
 def _labels(path: Path, names: dict[str, str]) -> pd.DataFrame:

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 
+from medlib.data.assembly import manifest_of, manifest_of_files
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.readers.decode import read_image
@@ -72,7 +73,7 @@ def generate(
     identity = [(part.shape, hashlib.sha256(part.tobytes()).hexdigest()) for part in sources]
     notes = note, "Each handwriting is in one split, so only identical images count as twins."
     return replace(
-        Manifest.of(name, rows, cache.of_arrays(identity, images), notes), generated=True
+        manifest_of(name, rows, cache.of_arrays(identity, images), notes), generated=True
     )
 
 
@@ -130,4 +131,4 @@ def read_release(root: Path, cache: PixelCache) -> Manifest:
         "The release repeats each handwriting in every modality without saying where, so one may "
         "be in both training and validation. Test has handwritings of its own."
     )
-    return Manifest.of_files("PolyMNIST, released layout", root, rows, cache, [note])
+    return manifest_of_files("PolyMNIST, released layout", root, rows, cache, [note])

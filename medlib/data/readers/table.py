@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from medlib.data.assembly import has_dicom_groups, manifest_of_files
 from medlib.data.manifest import BLANK_DOMAIN, LABEL_SEPARATOR, SPLITS, UNCERTAIN, Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.readers.group_columns import NO_COLUMN, doubt, id_columns, read_groups, suspects
@@ -97,9 +98,9 @@ def read_table(given: Path | pd.DataFrame, columns: Columns, cache: PixelCache) 
             notes.append(f"Images that share a {' or a '.join(groups.headers)} are split as one.")
     rows["origin"] = f"{path.name}, row " + rows.index.astype(str) + ": " + rows.path
     name = f"{path.absolute().parent.name}/{path.name}"
-    manifest = Manifest.of_files(name, path.parent, rows[~blank], cache, notes)
+    manifest = manifest_of_files(name, path.parent, rows[~blank], cache, notes)
     manifest = manifest.accounting_for(rows[blank], "its domain is blank")
-    if not (is_settled or manifest.has_dicom_groups) and (found := suspects(table, rows, used)):
+    if not (is_settled or has_dicom_groups(manifest)) and (found := suspects(table, rows, used)):
         if not cache.tolerant:
             raise doubt(found, path)
         manifest = manifest.with_rows(manifest.rows, str(doubt(found, path)))

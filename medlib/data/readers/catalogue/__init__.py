@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from medlib.data.assembly import manifest_of_files
 from medlib.data.manifest import Manifest
 from medlib.data.pixels import PixelCache
 from medlib.data.readers.catalogue import readers
@@ -71,7 +72,7 @@ class Dataset:
             rows["path"] = readers.locate(rows.image, root, self.images)
         chosen = cache.preprocessing
         cache = replace(cache, preprocessing=replace(chosen, window=chosen.window or self.window))
-        manifest = Manifest.of_files(self.name, root, rows, cache)
+        manifest = manifest_of_files(self.name, root, rows, cache)
         return replace(manifest, multi_label=self.multi_label, modality=self.modality)
 
 
