@@ -15,6 +15,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -130,12 +131,18 @@ class Bench:
         self.check("mixed precision", self.logits(runs, precision="mixed"), exact, MIXED_TOLERANCE)
         self.check_way("mixed precision", self.ways, "replayed")
 
+    def check_precision(self, name: str, run: Run) -> None:
+        """Without dropout, since CUDA draws other masks for 16 bits than for 32."""
+        with mock.patch.object(torch.nn.Dropout, "forward", torch.nn.Identity.forward):
+            mixed, exact = self.logits([run]), self.logits([run], plain=True, precision="float32")
+        self.check(f"{name}, mixed precision", mixed, exact, MIXED_TOLERANCE)
+
     def check_methods(self) -> None:
         rows = invented.bands(self.folder, self.side, (16, 4, 16))
         for method in self.methods:
             run = self.method_run(method, rows, batch_size=8, epochs=2, learning_rate=SLOW)
-            exact = self.check_learning(method, [run])
-            self.check(f"{method}, mixed precision", self.logits([run]), exact, MIXED_TOLERANCE)
+            self.check_learning(method, [run])
+            self.check_precision(method, run)
             if method == "adapter" and not self.miniature:
                 usual, processor.COMPILED_FROM_PIXELS = processor.COMPILED_FROM_PIXELS, 0
                 self.check_learning("adapter, compiled", [run])

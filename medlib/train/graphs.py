@@ -54,7 +54,8 @@ def record(work: Callable[[], None], device: torch.device) -> Callable[[], None]
     `torch.cuda.graph` would wait for every other run on the card.
     """
     # Finished runs' graphs leave their memory reserved, and it cannot be freed while recording.
-    if torch.cuda.memory_reserved(device) > _memory(device) / 2:
+    # Other processes may be using the card too, so what counts is how much of it is free.
+    if torch.cuda.mem_get_info(device)[0] < _memory(device) / 2:
         torch.cuda.empty_cache()
     graph = torch.cuda.CUDAGraph()
     gc.disable()  # collecting an old graph would spoil this one
