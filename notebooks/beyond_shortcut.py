@@ -128,8 +128,9 @@ page.show(explorers.grid(results))
 # ## How the default was chosen
 #
 # `development` sets the test split aside, and cuts an unthinned one from the training rows. The
-# default is the variant with the best whole-domain recall there, among those that double the held-out
-# recall and lose at most a point at level 0. It has $\tau = 1$, no smoothing and $\lambda = 0.01$.
+# default was chosen there, in a run of medlib 0.1: it had the best whole-domain recall among the variants
+# that doubled the held-out recall and lost at most a point at level 0. It has $\tau = 1$, no smoothing
+# and $\lambda = 0.01$, so it is `anchored at 0.01`.
 # Name these in `models` to compare them yourself:
 #
 # | Variant | What it does |
@@ -150,6 +151,10 @@ page.show(explorers.grid(results))
 page.beside("beyond_shortcut-development", remedies.trade_off, remedies.gains)
 
 # %% [markdown]
+# This repeat does not single the default out. No variant meets that rule, and with two seeds none
+# clearly helps the whole domain. What does repeat is that the offset is the part that works: every
+# variant that has it at full strength adds over 10 points of held-out recall, and none without it adds any.
+#
 # ## Does it carry over?
 #
 # The book runs the same default, unchanged, on digits and on organs across modalities.
@@ -164,8 +169,8 @@ page.beside("beyond_shortcut-vqamed", *exhibits)
 #
 # On BRISC the correction is a gain and not only a trade: it lifts the missing cell, and the whole view
 # a little. But the mean is above chance mostly because of *no tumour*, and the tumours together only reach
-# about chance. [Unlabelled images](beyond_unlabelled.ipynb) do far better. It doubled the held-out recall on the development
-# split, but falls just short of that on test.
+# about chance. [Unlabelled images](beyond_unlabelled.ipynb) do far better. It falls short of our
+# target, which was to double the held-out recall.
 #
 # The gain does not carry over whole. On digits the pooled model already recalls most of a missing
 # cell; the correction adds to that but does not clearly help the domain. On VQA-Med it shows no gain,

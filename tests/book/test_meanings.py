@@ -214,6 +214,30 @@ def test_only_digits_that_look_alike_keep_some_recall():
     assert set(by_digit.index[by_digit >= 0.1]) == {"3", "4", "8", "9"}
 
 
+def test_the_correction_is_a_gain_short_of_its_target():
+    page = "beyond_shortcut"
+
+    assert says(page, "it lifts the missing cell, and the whole view a little")
+    assert 0 < gain(page, leader=CORRECTED).low < gain(page, leader=CORRECTED).high < 0.03
+    assert says(page, "falls short of our target, which was to double the held-out recall")
+    assert 1.5 < recall(page, CORRECTED) / recall(page, POOLED) < 2
+
+
+def test_the_offset_is_the_part_of_the_correction_that_works():
+    page, name = "beyond_shortcut", "beyond_shortcut-development"
+    whole = ["smoothed", "unsmoothed", "anchored at 0.01", "anchored at 0.03"]
+    whole += ["augmented, corrected"]
+    without = ["anchor alone", "balanced cells", "group DRO", "augmented"]
+    added = {model: gain(name, "ood_accuracy", model)["mean"] for model in whole + without}
+    doubled = [model for model in added if added[model] >= recall(name, POOLED)]
+
+    assert says(page, "No variant meets that rule, and with two seeds none clearly helps")
+    assert all(gain(name, "id_accuracy", model, level=0)["mean"] < -0.01 for model in doubled)
+    assert all(gain(name, leader=model).low < 0 for model in added)
+    assert says(page, "adds over 10 points of held-out recall, and none without it adds any")
+    assert max(map(added.get, without)) <= 0 < 0.1 < min(map(added.get, whole))
+
+
 def test_how_far_the_correction_carries_over():
     page = "beyond_shortcut"
     digits, organs = f"{page}-polymnist", f"{page}-vqamed"
