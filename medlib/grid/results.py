@@ -37,8 +37,10 @@ class GridResults(Results):
         return [*super().caveats(), Table(self.gap_counts(), caption)]
 
     def summary(self) -> Table:
+        # Where no image is removed, no cell is out of distribution.
+        metrics = ["id_accuracy", *["ood_accuracy"] * bool(self.auc.ood_level.any())]
         auc, leads = (
-            rows_where(table, view=ALL_CELLS, metric=list(SCORES[:2]))
+            rows_where(table, view=ALL_CELLS, metric=metrics)
             for table in (self.auc, self.auc_differences)
         )
         cells = pd.concat(

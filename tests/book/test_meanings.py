@@ -181,6 +181,14 @@ def test_pooling_on_frozen_features():
     assert inside[1].low < -0.05 < 0.05 < inside[1].high
 
 
+def test_adapters_recover_no_more_of_a_cell_than_a_linear_head():
+    name = "beyond_foundation-adapters"
+    linear, *others = (recall(name, POOLED, series=s) for s in ("linear", "adapter", "gmoe"))
+
+    assert says("beyond_foundation", "neither an adapter nor GMoE recovers more of a missing cell")
+    assert max(others) <= linear
+
+
 def test_the_modalities_decide_nothing():
     played = front.played(page := "imageclef")
     results, whole = played.results, {"view": "(all)", "metric": ["id_accuracy", "ood_accuracy"]}

@@ -162,6 +162,13 @@ def test_an_amount_too_small_to_train_is_left_out_of_the_area(make_study):
     assert "Sampling 5% leaves no training image" in " ".join(study.plan_notes())
 
 
+@pytest.mark.parametrize(("levels", "scores"), [([0], {"ID"}), ([0, 100], {"ID", "OOD"})])
+def test_a_summary_has_ood_rows_only_where_images_are_removed(make_study, levels, scores):
+    results = results_of(make_study(ood_levels=levels), lambda run, targets: targets)
+
+    assert set(results.summary().frame.score) == scores
+
+
 def test_a_rate_that_died_leaves_its_search_unfinished(make_study, monkeypatch):
     study = make_study(learning_rates=[1e-3, 1e-2], ood_levels=[0])
     died = next(iter(study.runs))
