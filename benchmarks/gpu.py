@@ -132,7 +132,7 @@ class Bench:
         self.check_way("mixed precision", self.ways, "replayed")
 
     def check_precision(self, name: str, run: Run) -> None:
-        """Without dropout, since CUDA draws other masks for 16 bits than for 32."""
+        """Without dropout, whose masks may depend on the type, and alone move logits by a tenth."""
         with mock.patch.object(torch.nn.Dropout, "forward", torch.nn.Identity.forward):
             mixed, exact = self.logits([run]), self.logits([run], plain=True, precision="float32")
         self.check(f"{name}, mixed precision", mixed, exact, MIXED_TOLERANCE)
