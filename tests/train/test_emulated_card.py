@@ -123,6 +123,20 @@ def test_a_small_card_trains_the_same_in_pieces(make_task_job, emulation):
     assert record.sizes["peak_bytes"] < 0.7 * whole.sizes["peak_bytes"]
 
 
+@pytest.mark.parametrize(("free_share", "is_emptied"), [(0.4, True), (0.6, False)])
+def test_old_graphs_give_back_memory_when_another_process_fills_the_card(
+    emulation, monkeypatch, free_share, is_emptied
+):
+    calls = []
+    with emulation() as card, monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "mem_get_info", lambda _: (free_share * card.memory, card.memory))
+        patch.setattr(torch.cuda, "empty_cache", lambda: calls.append("emptied"))
+        with torch.cuda.stream(torch.cuda.Stream(CARD)):
+            graphs.record(lambda: None, CARD)
+
+    assert bool(calls) == is_emptied
+
+
 def test_memory_that_torch_keeps_for_reuse_counts_as_free(emulation, monkeypatch):
     with emulation(), monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 1000))
