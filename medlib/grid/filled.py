@@ -29,7 +29,7 @@ class Filled:
         cells = [c for c in self.record.diagnostics["cells"] if self._names(c)[1] != BLANK_DOMAIN]
         if not cells:
             return Notes("Every class has training labels in every domain, so no cell was filled.")
-        filled = [cell for cell in cells if cell in self.record.filled_cells]
+        filled = [cell for cell in cells if cell["step"] in HOW]
         headline = f"Filled: {len(filled)} of {plural(len(cells), 'cell')} with no training label."
         lines = [*map(self._of_cell, cells), self._of_rehearsal()]
         tested = self.manifest.counts["test"]
@@ -81,7 +81,7 @@ class Filled:
             found = f"Too few patients are unlabelled ({images}) to seek a cluster."
         elif cell["step"] == "moved":
             found = f"The labelled classes explain only {1 - cell['purity']:.0%} of that cluster."
-        if cell not in self.record.filled_cells:
+        if cell["step"] not in HOW:
             return f"{name} is not filled: no rehearsal showed that predicting it pays. {found}"
         return (
             f"{name} is filled {HOW[cell['step']]}. {found} On validation, filling costs the "
