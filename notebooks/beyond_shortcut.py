@@ -169,8 +169,8 @@ page.beside("beyond_shortcut-vqamed", *exhibits)
 #
 # On BRISC the correction is a gain and not only a trade: it lifts the missing cell, and the whole view
 # a little. But the mean is above chance mostly because of *no tumour*, and the tumours together only reach
-# about chance. [Unlabelled images](beyond_unlabelled.ipynb) do far better. It falls short of our
-# target, which was to double the held-out recall.
+# about chance. [Unlabelled images](beyond_unlabelled.ipynb) do far better. The correction falls short
+# of our target, which was to double the held-out recall.
 #
 # The gain does not carry over whole. On digits the pooled model already recalls most of a missing
 # cell; the correction adds to that but does not clearly help the domain. On VQA-Med it shows no gain,
