@@ -16,6 +16,8 @@ from medlib.downloads import NAMES
 from tests.helpers import LABELS, write_table
 
 pytestmark = pytest.mark.xdist_group("site")
+# As long as Playwright waits for a click. Beside a training, a page's scripts can take over 5 s.
+expect.set_options(timeout=30_000)
 # The tables and formulas that a reader would have to scroll sideways, once the page has settled.
 CUT_OFF = """async () => {
     await window.MathJax?.startup?.promise;
@@ -126,6 +128,7 @@ def test_a_claims_link_lands_on_its_verdict(visit):
     page, site, _ = visit
     page.goto((site / "index.html").as_uri())
     page.get_by_role("link", name="Adapters beat prompts").click()
+    page.wait_for_load_state()
     expect(page.locator(".widget-vbox").first).to_be_attached()
 
     expect(page.locator("#verdicts td").first).to_be_in_viewport()
