@@ -158,6 +158,13 @@ page.figure("figure_b4", curves.accuracy_by_amount(results, by_view=True))
 page.beside("medmnist_views-ham10000", curves.auc_by_level, remedies.gains, remedies.by_class)
 
 # %% [markdown]
+# The pooled model is ahead at every level here too, but this grid decides nothing: each lead in
+# the table has zero in its interval. Some cells have a single test image, and each counts as much
+# as the largest. Both models are also weak, and recall under half of an average cell.
+# With a cell gone, the pooled model recalls about as much of it as a guess would. Moles (`nv`), the
+# commonest class, are the only one far above that.
+
+# %% [markdown]
 # ## What it means
 #
 # The book's run is on brain MRI, with tumour types for organs. Pooling is ahead at every level, and

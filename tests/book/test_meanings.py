@@ -68,6 +68,27 @@ def test_the_front_page():
     assert verdict("GMoE-Adapter beats") == verdicts.UNDECIDED
 
 
+def test_the_second_grid():
+    page, skin = "medmnist_views", "medmnist_views-ham10000"
+    results = front.played(skin).results
+    leads = rows_where(results.auc_differences, view="(all)").set_index("metric")
+    shown = leads.loc[["id_accuracy", "ood_accuracy"]]
+    gone = rows_where(results.scores, model=POOLED, ood_level=100)
+    by_class, chance = gone.groupby("held_label").ood_accuracy.mean(), 1 / results.class_count
+
+    assert says(page, "ahead at every level here too, but this grid decides nothing")
+    assert (shown["mean"] > 0).all()
+    assert (shown.low < 0).all()
+    assert gain(skin, leader=POOLED, model=SPECIALIZED).low < 0
+    assert says(page, "Some cells have a single test image")
+    assert (results.cells.test_images == 1).any()
+    assert says(page, "recall under half of an average cell")
+    assert rows_where(results.auc, view="(all)", metric="id_accuracy").high.max() < 0.5
+    assert says(page, "about as much of it as a guess would. Moles (`nv`), the commonest class")
+    assert recall(skin, POOLED) == pytest.approx(chance, abs=0.02)
+    assert list(by_class.index[by_class > 1.5 * chance]) == ["nv"]
+
+
 def test_what_unlabelled_images_bring_back():
     page = "beyond_unlabelled"
     lost = found(page, "auc_changes", "domain_accuracy", model=POOLED)["mean"]
