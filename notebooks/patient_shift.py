@@ -150,10 +150,17 @@ page.table("leads", tables.leads(results, within=["prompt_length", "images", "se
 # %% [markdown]
 # ## What it means
 #
-# In the book's run, new patients cost nothing that these intervals can show. Nor is there a clear
-# peak at 80 patients. With short prompts the score rises with their number and then levels off, and
-# with long ones it is nearly flat. The control suggests that much of the rise is the extra images and
-# steps that more patients bring.
+# **New patients cost nothing that this run can show.** Every group of them scores within about two
+# points of the same model's seen patients, and more often above than below. But the interval still
+# allows a loss of over two points, so the paper's claim is neither confirmed nor refuted.
+#
+# **There is no sign of the paper's peak.** On the same unseen patients, the best score is with 140
+# seen patients, and all five lie within a point. The control, which has no more images, gains
+# nothing from 60 patients to 140.
+#
+# More seeds would hardly help. They differ by about a point, and the intervals are
+# several times as wide because the test patients are few. The book also runs only one of the
+# paper's six numbers of prompts.
 
 # %% [markdown]
 # ## Verdicts

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation
 
 from medlib.data.manifest import SPLITS, Manifest
 from medlib.report.style import (
@@ -181,12 +182,18 @@ def _by(
 
 
 def _curves(axis: Axes, table: pd.DataFrame, x: str, line: str) -> None:
-    for number, (name, rows) in enumerate(table.groupby(line, sort=False)):
-        colour = SERIES_COLOURS[number]
-        axis.plot(
-            rows[x], 100 * rows.score, marker="os"[number % 2], c=colour, label=short(name, 50)
+    lines = table.groupby(line, sort=False)
+    for number, (name, rows) in enumerate(lines):
+        colour, marker = SERIES_COLOURS[number], "os"[number % 2]
+        points = axis.plot(
+            rows[x], 100 * rows.score, marker=marker, c=colour, label=short(name, 50)
         )
-        axis.vlines(rows[x], 100 * rows.low, 100 * rows.high, color=colour, alpha=0.6)
+        bars = axis.vlines(rows[x], 100 * rows.low, 100 * rows.high, color=colour, alpha=0.6)
+        # Side by side, so that one line's intervals do not hide another's.
+        inches = (number - (len(lines) - 1) / 2) / 16
+        aside = ScaledTranslation(inches, 0, axis.figure.dpi_scale_trans)
+        for artist in *points, bars:
+            artist.set_transform(axis.transData + aside)
 
 
 def _legend(figure: Figure) -> None:

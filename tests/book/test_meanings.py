@@ -89,6 +89,31 @@ def test_the_second_grid():
     assert list(by_class.index[by_class > 1.5 * chance]) == ["nv"]
 
 
+def test_new_patients():
+    page = "patient_shift"
+    means = front.played(page).results.means
+    scores = means.pivot_table("score", ["images", "seen_patients"], "unseen_patients")
+    gaps = scores.drop(columns=0).sub(scores[0], axis=0).stack().dropna()
+    more, control = (scores.loc[images, 20].dropna() for images in ("all", "equal"))
+    unseen = means.query("unseen_patients == 20")
+
+    assert says(page, "within about two points of the same model's seen patients, and more often")
+    assert gaps.abs().max() < 0.025
+    assert (gaps > 0).mean() > 0.5
+    assert says(page, "the paper's claim is neither confirmed nor refuted")
+    assert verdict("holds up on unseen patients") == verdicts.UNDECIDED
+    assert says(page, "best score is with 140 seen patients, and all five lie within a point")
+    assert (more.idxmax(), len(more)) == (140, 5)
+    assert more.max() - more.min() < 0.01
+    assert says(page, "gains nothing from 60 patients to 140")
+    assert control[140] == pytest.approx(control[60], abs=0.002)
+    assert says(page, "differ by about a point, and the intervals are several times as wide")
+    assert 0.005 < means.score_sd.mean() < 0.015
+    assert ((unseen.high - unseen.low) > 5 * unseen.score_sd).all()
+    assert says(page, "only one of the paper's six numbers of prompts")
+    assert means.prompt_length.nunique() == 1
+
+
 def test_what_unlabelled_images_bring_back():
     page = "beyond_unlabelled"
     lost = found(page, "auc_changes", "domain_accuracy", model=POOLED)["mean"]
